@@ -1,0 +1,128 @@
+"""Every command's flags."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fuzzer.errors import UsageError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _names(text: str) -> list[str]:
+    if not (names := text.replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("it is empty")
+    return names
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def _corpus_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--corpus", metavar="DIR", help="where findings are kept (corpus)")
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="settings (fuzzer.toml, if it exists)"
+    )
+
+
+def _list_flag(
+    parser: argparse.ArgumentParser, flag: str, metavar: str, help: str, **more: Any
+) -> None:
+    parser.add_argument(flag, type=_names, action="extend", metavar=metavar, help=help, **more)
+
+
+def _switch(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    parser.add_argument(flag, action="store_true", default=None, help=help)
+
+
+def _worker_flags(parser: argparse.ArgumentParser) -> None:
+    _corpus_flags(parser)
+    _list_flag(
+        parser,
+        "--device",
+        "D",
+        "cuda, xpu, mps, cpu, cuda:1, all, or any other torch device",
+        dest="devices",
+    )
+    parser.add_argument(
+        "--env",
+        type=_variable,
+        action="append",
+        metavar="K=V",
+        help="set a variable in the workers",
+    )
+    parser.add_argument("--setup", metavar="FILE", help="Python that each worker runs first")
+    parser.add_argument(
+        "--patience", metavar="TIME", help="how long one call may compile before it is a hang (3m)"
+    )
+    parser.add_argument(
+        "--give-up", metavar="TIME", help="how long to wait for a device that is down (30m)"
+    )
+    _switch(parser, "--spawn", "start each worker afresh, without fork")
+
+
+def _triage_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--triage-budget", metavar="TIME", help="for each stage of each finding (1m)"
+    )
+    _switch(parser, "--provoke", "go on with a fault that has taken the device down three times")
+
+
+def _run_flags(parser: argparse.ArgumentParser) -> None:
+    _worker_flags(parser)
+    _triage_flags(parser)
+    parser.add_argument("--duration", metavar="TIME", help="such as 90s, 10m or 8h (8h)")
+    parser.add_argument("--seed", type=int, metavar="N", help="for generation (random)")
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="for each device (a core each, up to 8)"
+    )
+    _list_flag(parser, "--only", "OP,...", "test just these ops or families")
+    _list_flag(parser, "--skip", "OP,...", "leave these out")
+    _list_flag(parser, "--dtype", "DTYPE,...", "test just these dtypes", dest="dtypes")
+    _switch(parser, "--fail-on-finding", "exit 1 if a fault is confirmed")
+    parser.add_argument(
+        "--baseline",
+        metavar="DIR",
+        help="exit 1 only for faults that are new to this read-only corpus, or have returned",
+    )
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fuzzer", description="Finds what is broken in a PyTorch GPU stack.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(
+        name: str, help: str, module: str | None = None, json: bool = False
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=help, description=help)
+        added.set_defaults(module=module or name)
+        if json:
+            added.add_argument("--json", action="store_true", help="print JSON")
+        return added
+
+    _run_flags(command("run", "fuzz a device, and keep what breaks"))
+    _corpus_flags(command("list", "list the findings", "list_findings", json=True))
+    show = command("show", "print one finding's report", json=True)
+    show.add_argument("finding", help="its folder, its id, or the start of its id")
+    _corpus_flags(show)
+    replay = command("replay", "run findings again; exit 1 if one fails, 2 if that can't be told")
+    replay.add_argument(
+        "findings",
+        nargs="*",
+        metavar="FINDING",
+        help="a finding, case file or corpus (the whole corpus)",
+    )
+    _worker_flags(replay)
+    explain = command("explain", "work out a finding's rule again")
+    explain.add_argument("finding", help="its folder, its id, or the start of its id")
+    _worker_flags(explain)
+    _triage_flags(explain)
+    _corpus_flags(command("status", "what the run is doing, or how it ended", json=True))
+    return parser

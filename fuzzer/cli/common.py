@@ -1,0 +1,30 @@
+"""What several commands need."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fuzzer.corpus.store import Corpus
+from fuzzer.supervisor import settings as settings_file
+from fuzzer.supervisor.settings import Settings
+
+DEFAULT_SETTINGS = Path("fuzzer.toml")
+
+
+def settings_from(options: argparse.Namespace) -> Settings:
+    given = {name: getattr(options, name, None) for name in Settings.__struct_fields__}
+    flags: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    flags["env"] = dict(flags.get("env", ()))
+    file = options.config or (DEFAULT_SETTINGS if DEFAULT_SETTINGS.exists() else None)
+    return settings_file.load(file, flags)
+
+
+def corpus_from(options: argparse.Namespace) -> Corpus:
+    return Corpus(Path(settings_from(options).corpus))
+
+
+def print_json(data: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(data)) + b"\n")

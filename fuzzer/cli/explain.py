@@ -1,0 +1,72 @@
+"""`fuzzer explain`"""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+from fuzzer.cli import logs, printable
+from fuzzer.cli.common import settings_from
+from fuzzer.corpus.store import Corpus, read_entry
+from fuzzer.errors import UsageError
+from fuzzer.generate import catalogue
+from fuzzer.generate.schedule import Schedule
+from fuzzer.supervisor import devices, journal
+from fuzzer.supervisor.bench import CannotOpen, DeviceGone
+from fuzzer.supervisor.campaign import budget_of
+from fuzzer.supervisor.casework import Casework
+from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.records import Records
+from fuzzer.supervisor.replay import bench_for
+from fuzzer.supervisor.runner import Runner
+
+
+def main(options: argparse.Namespace) -> int:
+    settings = settings_from(options)
+    folder = Corpus(Path(settings.corpus)).find(options.finding)
+    stored, corpus, budget = read_entry(folder), Corpus.holding(folder), budget_of(settings)
+    name, setup = stored.finding.id, devices.setup_source(settings)
+    if stored.finding.status != "confirmed":
+        raise UsageError(
+            f"{name} is {stored.finding.status}, and only a confirmed finding has a rule"
+        )
+    if stored.finding.site is None:
+        raise UsageError(f"{name} is not tied to one kernel, so it has no rule")
+    if stored.finding.takedowns >= budget.takedowns:
+        raise UsageError(f"{name} has taken the device down three times; pass --provoke to go on")
+    logs.configure()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(corpus.locked())
+        kept = stack.enter_context(journal.keeping(corpus))
+        launcher = stack.enter_context(contextlib.closing(Launcher(spawn=settings.spawn)))
+        bench, records = bench_for(launcher, settings, stored.case), Records(corpus)
+        runner = Runner(bench, lambda program: kept.record("explain", bench.stack, [program]))
+        stack.callback(runner.close)
+        casework = Casework(
+            runner, records, budget, Schedule(catalogue.load(), 0).relatives, setup=setup
+        )
+        entry = records.confirmed(name)
+        assert entry and entry.finding.site
+        try:
+            runner.ready()
+            for other in records.all(
+                "confirmed"
+            ):  # Its neighbours in the kernel would blur its edge.
+                if (
+                    other.finding.site
+                    and other.finding.site.kernel.name == entry.finding.site.kernel.name
+                ):
+                    casework.recheck(other)
+            if name not in records.seen:
+                raise UsageError(
+                    f"{name} does not reproduce on {bench.stack}, so it can't be explained"
+                )
+            casework.explain(entry)
+        except (CannotOpen, DeviceGone) as error:
+            raise UsageError(f"cannot use the device: {error}") from None
+    assert entry.finding.rule
+    print(
+        printable(
+            f"{name}: {entry.finding.rule.text or 'no simple rule fits'}\n{entry.finding.rule.evidence}"
+        )
+    )
+    return 0

@@ -1,0 +1,48 @@
+"""`fuzzer list`"""
+
+import argparse
+from collections.abc import Sequence
+
+from fuzzer.cli import complain, printable
+from fuzzer.cli.common import corpus_from, print_json
+from fuzzer.corpus.finding import Finding
+
+
+def main(options: argparse.Namespace) -> int:
+    corpus = corpus_from(options).require()
+    findings = corpus.findings(complain)
+    if options.json:
+        print_json(
+            [summary(finding) | {"path": str(corpus.folder(finding))} for finding in findings]
+        )
+    else:
+        print("\n".join(lines(findings)) or f"No findings in {corpus.root}.")
+    return 0
+
+
+def summary(finding: Finding) -> dict[str, object]:
+    return {
+        "id": finding.id,
+        "status": finding.status,
+        "title": finding.title,
+        "rule": (finding.rule and finding.rule.text) or None,
+        "count": finding.count,
+        "device": finding.device,
+        "first_seen": finding.first_seen,
+        "last_seen": finding.last_seen,
+        "fixed_on": finding.fixed_on,
+        "returned": finding.returned,
+    }
+
+
+def lines(findings: Sequence[Finding]) -> list[str]:
+    width = max((len(finding.id) for finding in findings), default=0)
+    found = []
+    for finding in findings:
+        marks = [finding.status] * (finding.status != "confirmed")
+        marks += ["fixed"] if finding.fixed_on else ["returned"] * finding.returned
+        note = "".join(f"[{mark}] " for mark in marks)
+        found.append(
+            printable(f"{finding.id:{width}}  {finding.count:>4}x  {note}{finding.headline}")
+        )
+    return found

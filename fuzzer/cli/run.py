@@ -1,0 +1,113 @@
+"""`fuzzer run`"""
+
+import argparse
+import contextlib
+import shlex
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import structlog
+
+from fuzzer.cli import list_findings, logs, printable
+from fuzzer.cli.common import settings_from
+from fuzzer.errors import UsageError
+from fuzzer.generate import catalogue
+from fuzzer.generate.schedule import Schedule
+from fuzzer.supervisor.campaign import Campaign, Ending
+from fuzzer.supervisor.settings import Settings
+
+log = structlog.get_logger()
+_LOG_SECONDS = 300
+
+
+def main(options: argparse.Namespace) -> int:
+    settings = settings_from(options)
+    strategies = catalogue.select(catalogue.load(), settings.only, settings.skip)
+    if not Schedule(strategies, 0, settings.dtypes).strategies:
+        raise UsageError(f"none of the chosen ops takes {' or '.join(settings.dtypes)}")
+    logs.configure()
+    campaign = Campaign(settings, lambda seed: Schedule(strategies, seed, settings.dtypes))
+    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK":
+        if hasattr(signal, name) and (
+            name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        ):
+            signal.signal(getattr(signal, name), lambda *_: setattr(campaign, "interrupted", True))
+    with _progress() as show:
+        ending = campaign.run(show)
+    print(printable("\n".join(_summary(campaign, ending, settings))))
+    return ending.exit_status or int(_should_fail(campaign, settings))
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[Campaign], object]]:
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(console=Console(stderr=True), transient=True, auto_refresh=False) as live:
+            yield lambda campaign: live.update(Text(campaign.line()), refresh=True)
+        return
+    logged = 0.0
+
+    def show(campaign: Campaign) -> None:
+        nonlocal logged
+        status = campaign.status
+        if status.elapsed - logged >= min(_LOG_SECONDS, max(status.duration / 10, 10)):
+            logged = status.elapsed
+            log.info(
+                "progress",
+                status=campaign.line(),
+                cases=status.tally.cases,
+                checked=status.tally.checked,
+            )
+
+    yield show
+
+
+def _should_fail(campaign: Campaign, settings: Settings) -> bool:
+    records = campaign.records
+    if records is None:
+        return False
+    if settings.baseline:
+        return any(map(records.is_news, records.seen.values()))
+    return settings.fail_on_finding and bool(records.seen)
+
+
+def _summary(campaign: Campaign, ending: Ending, settings: Settings) -> Iterator[str]:
+    status, records, tally = campaign.status, campaign.records, campaign.status.tally
+    where = " on " + "; ".join(map(str, status.stacks)) if status.stacks else ""
+    yield f"{ending.text[0].upper()}{ending.text[1:]}: {tally.cases:,} cases in {status.elapsed:.0f} s{where}."
+    if any(stack.automatic_cpu for stack in status.stacks):
+        yield "This torch is built for the CPU only. No GPU was tested."
+    yield f"Steps: {tally.summary()}."
+    for reason, count in Counter(tally.skips).most_common(3):
+        yield f"  {count:,}x {reason}"
+    for lanes in campaign.lanes[:1]:
+        for strategy, error in lanes.schedule.broken.items():
+            yield f"The strategy {strategy.name} is broken, and was left out: {error}"
+    if records is None:
+        return
+    seen, unsure = (
+        list(records.seen.values()),
+        records.all("unconfirmed", "pending", "suspected freeze"),
+    )
+    groups = {
+        "New or returned": [entry for entry in seen if records.is_news(entry)],
+        "Still there": [entry for entry in seen if not records.is_news(entry)],
+        "Fixed": records.fixed,
+        "Not confirmed": unsure,
+    }
+    for heading, entries in groups.items():
+        if entries:
+            yield f"\n{heading} ({len(entries)}):"
+            yield from (f"  {line}" for line in list_findings.lines([e.finding for e in entries]))
+    if unsaved := records.flush():
+        yield f"\n{unsaved} of these could not be saved: the disk is full, or the corpus read-only."
+    if first := next(iter(seen + unsure), None):
+        yield f"\nNext: fuzzer show {shlex.quote(str(campaign.corpus.folder(first.finding)))}"
+    elif not ending.exit_status:
+        corpus = f" --corpus {shlex.quote(settings.corpus)}" * (settings.corpus != "corpus")
+        yield f"\nNo findings. Next, for what was covered: fuzzer status{corpus}"

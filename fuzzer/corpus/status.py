@@ -1,0 +1,79 @@
+"""How a run is going, or how it ended. Other shells and the morning report read it from disk."""
+
+import contextlib
+from collections import Counter
+
+import msgspec
+from msgspec import Struct
+
+from fuzzer.corpus import files
+from fuzzer.corpus.store import Corpus
+from fuzzer.errors import UsageError
+from fuzzer.program.outcomes import Outcome, Stack
+
+_MOST_REASONS = 100
+
+
+class Cell(Struct):
+    """One op in one dtype."""
+
+    verdicts: dict[str, int] = {}
+    largest: int = 0  # Elements, among the cases that passed.
+
+
+class Tally(Struct):
+    cases: int = 0
+    steps: dict[str, int] = {}  # By verdict.
+    coverage: dict[str, dict[str, Cell]] = {}  # By op, then by dtype.
+    skips: dict[str, int] = {}  # By reason.
+
+    def add(self, outcome: Outcome) -> None:
+        self.cases += 1
+        for one in outcome.checked:
+            self.steps[one.verdict] = self.steps.get(one.verdict, 0) + 1
+            cell = self.coverage.setdefault(one.op, {}).setdefault(one.dtype, Cell())
+            cell.verdicts[one.verdict] = cell.verdicts.get(one.verdict, 0) + 1
+            if one.verdict == "passed":
+                cell.largest = max(cell.largest, one.elements)
+        if outcome.verdict == "lost":
+            self.steps["lost"] = self.steps.get("lost", 0) + 1
+        if outcome.reason and outcome.verdict != "avoided":
+            reason = f"{outcome.verdict}: {outcome.reason}"[:160]
+            if reason in self.skips or len(self.skips) < _MOST_REASONS:
+                self.skips[reason] = self.skips.get(reason, 0) + 1
+
+    @property
+    def checked(self) -> int:
+        return sum(self.steps.get(verdict, 0) for verdict in ("passed", "failed", "inconclusive"))
+
+    def summary(self) -> str:
+        counts = Counter(self.steps).most_common()
+        return ", ".join(f"{count:,} {verdict}" for verdict, count in counts) or "none"
+
+
+class Status(Struct):
+    pid: int
+    process_started: float  # With the pid, this names the process.
+    started: str
+    seed: int
+    duration: float
+    elapsed: float = 0
+    doing: str = "starting"
+    ended: str | None = None
+    stacks: list[Stack] = []
+    ops: list[str] = []  # Those that it set out to test.
+    cases_per_second: float = 0
+    findings: list[str] = []  # Confirmed in this run.
+    tally: Tally = msgspec.field(default_factory=Tally)
+
+
+def write(corpus: Corpus, encoded: bytes) -> None:
+    with contextlib.suppress(OSError):  # A full disk must not stop the run.
+        files.replace_file(corpus.state / "status.json", encoded)
+
+
+def read(corpus: Corpus) -> Status | None:
+    try:
+        return msgspec.json.decode(files.read_limited(corpus.state / "status.json"), type=Status)
+    except (UsageError, msgspec.DecodeError):
+        return None

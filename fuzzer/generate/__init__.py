@@ -1,0 +1,1 @@
+"""From strategies to an endless, fairly shared stream of valid programs."""

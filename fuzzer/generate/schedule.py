@@ -1,0 +1,160 @@
+"""Shares out time, not cases, among sizes of case and among ops."""
+
+import math
+import random
+import threading
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import structlog
+
+from fuzzer.generate import variants
+from fuzzer.generate.builder import Template
+from fuzzer.generate.spending import spend
+from fuzzer.generate.strategy import Strategy, draw_templates, sequences
+from fuzzer.ops.table import OPS
+from fuzzer.program.room import Room
+from fuzzer.program.steps import Program, TypeName
+
+log = structlog.get_logger()
+_TEMPLATES_PER_DRAW = 24
+_QUICK_TYPES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Cases that cost between 2^low and 2^high elements."""
+
+    low: int
+    high: int
+    share: float
+    variants: int
+    longest: float  # A case is charged at most these seconds: more went into compiling.
+    starts_at: float = 0  # Worker seconds.
+    giant: bool = False
+
+
+TIERS = (
+    Tier(5, 12, 0.17, 16, 0.02),
+    Tier(12, 17, 0.28, 12, 0.05),
+    Tier(17, 21, 0.24, 4, 0.4),
+    Tier(21, 25, 0.14, 1, 5),
+    Tier(25, 27, 0.13, 1, 30, starts_at=10),
+    Tier(27, 32, 0.03, 1, 600, starts_at=600),
+    Tier(14, 20, 0.01, 1, 600, starts_at=300, giant=True),
+)
+
+
+@dataclass
+class Batch:
+    strategy: Strategy
+    tier: Tier
+    programs: list[Program]
+
+
+@dataclass
+class _Account:
+    """The time that each strategy has had in one tier."""
+
+    weights: dict[Strategy, float]
+    total: float
+    spent: dict[Strategy, float] = field(default_factory=dict)
+
+
+class Schedule:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, strategies: Sequence[Strategy], seed: int, dtypes: Collection[TypeName] = ()
+    ) -> None:
+        self._rng, self._lock = random.Random(seed), threading.RLock()
+        self._dtypes = dtypes
+        self.strategies = [one for one in strategies if self._allowed(one.dtypes)]
+        self.broken: dict[Strategy, str] = {}
+        self._followers = [one for one in self.strategies if one.follows]
+        self._templates: dict[Strategy, list[Template]] = {}
+        self._quick = [one for one in self.strategies if not one.giant]
+        self._quick.sort(key=lambda one: one.weight)
+        family_sizes = Counter(one.family for one in self.strategies)
+        self._accounts: dict[Tier, _Account] = {}
+        for tier in TIERS:
+            # Large cases are few, so they go to the ops that carry a model's weights.
+            weights = {
+                one: one.weight ** (2 if tier.low >= 25 else 1)
+                / math.sqrt(family_sizes[one.family])
+                for one in self.strategies
+                if one.giant == tier.giant
+            }
+            if weights:
+                spent = {one: self._rng.random() * tier.longest / 20 for one in weights}
+                self._accounts[tier] = _Account(weights, tier.starts_at * tier.share, spent)
+
+    def next_batch(self, room: Room, paused: Collection[str] = ()) -> Batch:
+        """`paused` names ops to leave alone for now."""
+        with self._lock:
+            if self._quick:
+                return self._quick_batch(self._quick.pop())
+            tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
+            account = self._accounts[tier]
+            ready = [s for s in account.weights if s.op not in paused and s not in self.broken]
+            chosen = min(
+                ready or account.weights, key=lambda s: account.spent[s] / account.weights[s]
+            )
+            template = self._template(chosen)
+            count = tier.variants if template and ready else 0
+            programs = [self._variant(template, tier, room) for _ in range(count) if template]
+            batch = Batch(chosen, tier, [program for program in programs if room.holds(program)])
+            self.charge(batch, tier.longest / 100)  # Or every worker would take the same turn.
+            return batch
+
+    def charge(self, batch: Batch, seconds: float) -> None:
+        with self._lock:
+            account = self._accounts[batch.tier]
+            account.total += min(seconds, batch.tier.longest)
+            account.spent[batch.strategy] += min(seconds, batch.tier.longest)
+
+    def ops(self) -> list[str]:
+        return sorted({one.op for one in self.strategies if one.op in OPS})
+
+    def relatives(self, op: str, count: int) -> list[Program]:
+        """Programs that call just this op, with other ranks and arguments, at their least sizes."""
+        with self._lock:
+            makers = [one for one in self.strategies if one.op == op and one not in self.broken]
+            seed = self._rng.getrandbits(32)
+            drawn = [t for one in makers for t in draw_templates(sequences(one, ()), count, seed)]
+        return [t.program for t in drawn if [call.op for call in t.program.calls()] == [op]]
+
+    def _allowed(self, dtypes: Sequence[TypeName]) -> list[TypeName]:
+        return [dtype for dtype in dtypes if not self._dtypes or dtype in self._dtypes]
+
+    def _quick_batch(self, chosen: Strategy) -> Batch:
+        """Every op in every common dtype comes first, small and plain."""
+        programs = []
+        if template := self._template(chosen):
+            dtypes = self._allowed(template.dtypes)
+            for dtype in [d for d in dtypes if d in _QUICK_TYPES] or dtypes[:1]:
+                programs.append(variants.plain(spend(template, 2**11, 2**12, self._rng), dtype))
+        return Batch(chosen, TIERS[0], programs)
+
+    def _template(self, chosen: Strategy) -> Template | None:
+        if not self._templates.get(chosen) and chosen not in self.broken:
+            # Hypothesis favours early choices, so each draw sees other followers first.
+            followers = self._rng.sample(self._followers, len(self._followers))
+            seed = self._rng.getrandbits(32)
+            try:
+                drawn = draw_templates(sequences(chosen, followers), _TEMPLATES_PER_DRAW, seed)
+            except Exception as error:  # A user's strategy must not end the night.
+                self.broken[chosen] = f"{type(error).__name__}: {error}"
+                log.warning("strategy raised", strategy=chosen.name, error=self.broken[chosen])
+                return None
+            self._rng.shuffle(drawn)
+            self._templates[chosen] = [t for t in drawn if self._allowed(t.dtypes)]
+        return self._templates[chosen].pop() if self._templates.get(chosen) else None
+
+    def _variant(self, template: Template, tier: Tier, room: Room) -> Program:
+        budget = int(2 ** self._rng.uniform(tier.low, tier.high))
+        program = spend(template, budget, room.elements(), self._rng)
+        roomy = program.elements() < room.elements() // 3
+        dtype = variants.pick_dtype(self._allowed(template.dtypes), self._rng)
+        return variants.Variant(template, program, dtype, roomy, self._rng).program()

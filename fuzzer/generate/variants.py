@@ -1,0 +1,158 @@
+"""Dresses a sized program: dtype, layouts, values, backward passes, modes and history.
+
+A Hypothesis draw costs far more than these, so each drawn template runs in several variants.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from fuzzer.generate.builder import Template
+from fuzzer.ops.table import OPS
+from fuzzer.program.layouts import PLAIN, Layout
+from fuzzer.program.sizes import product
+from fuzzer.program.steps import (
+    FLOAT_TYPES,
+    Action,
+    Backward,
+    Call,
+    Input,
+    Program,
+    Ref,
+    Step,
+    TypeName,
+    Values,
+    plain_values,
+)
+
+_DTYPE_WEIGHTS = {"float32": 12, "float16": 10, "bfloat16": 10, "float64": 1, "int64": 3, "bool": 2}
+_UNUSUAL_VALUES = (
+    Values(low=-20.0, high=20.0),
+    Values(low=-100.0, high=100.0),
+    Values(low=-400.0, high=400.0),
+    Values(low=-20000.0, high=20000.0),
+    Values(low=-0.01, high=0.01),
+    Values(low=-1e-5, high=1e-5),
+    Values(low=0.0, high=1.0),
+    Values(low=-120.0, high=-20.0),
+    Values(low=29.0, high=31.0),
+    Values(low=999.0, high=1001.0),
+    Values("constant_rows"),
+    Values("integers", -3, 4),  # Ties and exact zeros.
+)
+
+
+def pick_dtype(dtypes: Sequence[TypeName], rng: random.Random) -> TypeName:
+    return rng.choices(dtypes, [_DTYPE_WEIGHTS.get(dtype, 1) for dtype in dtypes])[0]
+
+
+def plain(program: Program, dtype: TypeName) -> Program:
+    steps = [
+        replace(step, values=replace(_usual(step, dtype), seed=place))
+        if isinstance(step, Input)
+        else step
+        for place, step in enumerate(program.steps)
+    ]
+    return replace(program, steps=tuple(steps), dtype=dtype)
+
+
+def _usual(step: Input, dtype: TypeName) -> Values:
+    return step.values if step.fixed_values else plain_values(step.dtype or dtype)
+
+
+class Variant:
+    def __init__(
+        self, template: Template, program: Program, dtype: TypeName, roomy: bool, rng: random.Random
+    ) -> None:
+        """`roomy`: there is memory to spare for gaps and gradients."""
+        self._template, self._program, self._dtype, self._rng = template, program, dtype, rng
+        self._odd_layouts = rng.choice((0, 0.5, 0.5, 0.8)) if roomy else 0
+        if program.tiled_elements() or (program.cost() > 2**22 and rng.random() < 0.5):
+            self._odd_layouts = 0
+        self._odd_values = rng.choice((0, 0, 0.6, 0.6))
+        calls = program.calls()
+        writes = any(OPS[call.op].writes for call in calls)
+        ordered = len(calls) > 1 or any(step.non_blocking for step in program.inputs())
+        self._deferred = ordered and not writes and rng.random() < 0.25
+        differentiates = roomy and dtype in FLOAT_TYPES and not self._deferred
+        self._backward = rng.choice((0, 0, 0.8)) if differentiates else 0
+        self._autocast = len(calls) == 1 and dtype == "float32" and rng.random() < 0.12
+
+    def program(self) -> Program:
+        steps = tuple(new for step in self._program.steps for new in self._vary(step))
+        return replace(self._program, steps=steps, dtype=self._dtype, deferred=self._deferred)
+
+    def _vary(self, step: Step) -> Iterator[Step]:
+        if isinstance(step, Input):
+            yield replace(step, values=self._values(step), layout=self._layout(step.written))
+        elif isinstance(step, Call):
+            yield from self._history(step)
+            yield self._call(step)
+        else:
+            yield step
+
+    def _values(self, step: Input) -> Values:
+        rng, dtype = self._rng, step.dtype or self._dtype
+        values = _usual(step, self._dtype)
+        if not step.fixed_values and rng.random() < self._odd_values:
+            if dtype in FLOAT_TYPES:
+                nonfinite = self._template.nonfinite and rng.random() < 0.25
+                values = Values("nonfinite") if nonfinite else rng.choice(_UNUSUAL_VALUES)
+            elif dtype in ("int64", "int32"):
+                high = 2**40 if dtype == "int64" and rng.random() < 0.5 else 2**26
+                values = Values("integers", -high, high)
+        return replace(values, seed=rng.randrange(1000))
+
+    def _layout(self, written: bool) -> Layout:
+        rng = self._rng
+        if rng.random() >= self._odd_layouts:
+            return PLAIN
+        layout = PLAIN
+        for _ in range(rng.choice((1, 1, 1, 2))):
+            axis = rng.choice((-1, -1, -2, 0, 1))
+            changes: list[dict[str, object]] = [
+                {"order": "transposed"},
+                {"order": "permuted"},
+                {"order": "channels_last"},
+                {"order": "channels_last"},
+                {"stepped": axis},
+                {"padded": axis},
+                {"offset": rng.choice((1, 3, 16, 1024))},
+                {"offset": 1} if written else {"expanded": axis},
+            ]
+            layout = replace(layout, **rng.choice(changes))
+        return layout
+
+    def _call(self, call: Call) -> Call:
+        rng, op = self._rng, OPS[call.op]
+        if self._autocast and (op.tf32 or op.widens) and not call.tiles:
+            call = replace(call, autocast=rng.choice(("float16", "bfloat16")))
+        if call.name in self._template.differentiable and rng.random() < self._backward:
+            operands = [ref for ref in call.operands() if self._is_differentiable(ref)]
+            if operands:
+                count = rng.choice((len(operands), rng.randint(1, len(operands))))
+                chosen = tuple(sorted(rng.sample(operands, count), key=operands.index))
+                values = Values(seed=rng.randrange(1000))
+                call = replace(call, backward=Backward(chosen, values, self._layout(False)))
+        return call
+
+    def _is_differentiable(self, ref: Ref) -> bool:
+        step = self._program.step(ref.name)
+        if not isinstance(step, Input):
+            return True
+        return step.differentiable and (step.dtype or self._dtype) in FLOAT_TYPES
+
+    def _history(self, call: Call) -> Iterator[Step]:
+        """What the allocator went through just before the call."""
+        dice, shape = self._rng.random(), call.shape or ()
+        if dice < 0.03:
+            yield Action(f"release_{call.name}", "empty_cache")
+        elif dice < 0.06 and self._program.elements() < 2**22:
+            neighbour = Input(f"near_{call.name}", shape, values=plain_values(self._dtype))
+            yield neighbour
+            if self._rng.random() < 0.5:
+                yield Action(f"drop_{call.name}", "free", Ref(neighbour.name))
+        elif dice < 0.3:
+            halves = 2 if self._dtype in ("float16", "bfloat16") else 1
+            yield Action(f"dirty_{call.name}", "dirty", elements=product(shape) // halves)

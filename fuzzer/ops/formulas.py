@@ -1,0 +1,129 @@
+"""Textbook forms of fused ops, made of elementwise maths, sums and matrix products.
+
+They share no kernel with the op itself, on the CPU either. Reproducers carry copies of them.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    powers = (x - x.detach().amax(dim, keepdim=True)).exp() if x.numel() else x
+    return powers / powers.sum(dim, keepdim=True)
+
+
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    shifted = x - x.detach().amax(dim, keepdim=True) if x.numel() else x
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(x)
+
+
+def mish(x: Tensor) -> Tensor:
+    return x * torch.tanh(torch.logaddexp(x, torch.zeros_like(x)))
+
+
+def standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+    centred = x - x.mean(dims, keepdim=True)
+    return centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+
+
+def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+    index = (..., *[None] * trailing)
+    y = y if weight is None else y * weight[index]
+    return y if bias is None else y + bias[index]
+
+
+def layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return affine(standardized(x, list(range(-len(shape), 0)), eps), weight, bias)
+
+
+def rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, *, eps: float
+) -> Tensor:
+    mean_square = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
+    return affine(x * (mean_square + eps).rsqrt(), weight, None)
+
+
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    return affine(standardized(grouped, [2], eps).reshape(x.shape), weight, bias, x.dim() - 2)
+
+
+def instance_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    return affine(standardized(x, list(range(2, x.dim())), eps), weight, bias, x.dim() - 2)
+
+
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    dims, trailing = [0, *range(2, x.dim())], x.dim() - 2
+    if running_mean is not None and running_var is not None:
+        if not training:
+            y = affine(
+                affine(x, None, -running_mean, trailing),
+                (running_var + eps).rsqrt(),
+                None,
+                trailing,
+            )
+            return affine(y, weight, bias, trailing)
+        running_mean.lerp_(x.detach().mean(dims), momentum)
+        running_var.lerp_(x.detach().var(dims), momentum)
+    return affine(standardized(x, dims, eps), weight, bias, trailing)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+    if attn_mask is not None:
+        scores = (
+            scores + attn_mask
+            if attn_mask.is_floating_point()
+            else scores.where(attn_mask, -math.inf)
+        )
+    return softmax(scores, -1) @ value

@@ -1,0 +1,100 @@
+"""Inputs, and the moves between host and device. Reproducers carry copies of these functions.
+
+Values come from float32 `rand` and exact arithmetic, which agree across torch versions and CPUs.
+"""
+
+import math
+
+import torch
+
+Shape = tuple[int, ...]
+
+
+def uniform(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    count = math.prod(shape)
+    pool = torch.rand(min(count, 65521), generator=torch.Generator().manual_seed(seed))
+    pool = (pool.double() * (high - low) + low).float().to(dtype)
+    return pool.repeat(count // 65521 + 1)[:count].view(shape)
+
+
+def constant_rows(
+    seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype
+) -> torch.Tensor:
+    return (
+        uniform(seed, shape[:-1], low, high, dtype)[..., None]
+        .expand(shape or (1,))
+        .reshape(shape)
+        .contiguous()
+    )
+
+
+def nonfinite(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    x, dice = uniform(seed, shape, low, high, dtype), uniform(seed + 1, shape, 0, 1, torch.float32)
+    x[dice < 0.15], x[dice < 0.1], x[dice < 0.05] = math.inf, -math.inf, math.nan
+    return x
+
+
+def integers(seed: int, shape: Shape, low: int, high: int, dtype: torch.dtype) -> torch.Tensor:
+    """From low to high - 1, which comes last."""
+    x = uniform(seed, shape, low, high, torch.float64).floor().clamp(low, high - 1)
+    x.view(-1)[-1:] = high - 1
+    return x.to(dtype)
+
+
+def distinct(seed: int, shape: Shape, axis: int, high: int, dtype: torch.dtype) -> torch.Tensor:
+    """Indices below `high`, with no repeat along the axis."""
+    line = (-1 - torch.arange(shape[axis]).roll(seed)) % high
+    return (
+        (torch.zeros(shape, dtype=dtype).movedim(axis, -1) + line.to(dtype))
+        .movedim(-1, axis)
+        .contiguous()
+    )
+
+
+def keep_mask(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    """True or 0 to keep, False or -inf to hide. No row is wholly hidden."""
+    keep = uniform(seed, shape, low, high, torch.float32) > 0
+    keep[..., :1] = True
+    return keep if dtype == torch.bool else torch.where(keep, 0.0, -math.inf).to(dtype)
+
+
+def strided(x: torch.Tensor, strides: Shape, offset: int) -> torch.Tensor:
+    """The values of x in another layout. An axis of stride 0 repeats its first slice."""
+    span = offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(x.shape, strides))
+    source = x[tuple(slice(None if step else 1) for step in strides)]
+    base = x.new_full((span,), 7 if x.is_floating_point() else 0)
+    base.as_strided(source.shape, strides, offset).copy_(source)
+    return base.as_strided(x.shape, strides, offset)
+
+
+def storage(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+
+
+def move(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """Unlike `.to()`, this keeps gaps and offsets."""
+    return storage(x).to(device, copy=True).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def exact(x: torch.Tensor) -> torch.Tensor:
+    """A plain float64 copy for the reference."""
+    dtype = torch.float64 if x.is_floating_point() else x.dtype
+    return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def picked(x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
+    """The values that indices point at, and NaN for one that is out of range or repeated."""
+    indices = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+    valid = indices.clamp(0, x.shape[dim] - 1)
+    uses = torch.zeros_like(x, dtype=torch.int64).scatter_add_(dim, valid, torch.ones_like(valid))
+    return (
+        x.gather(dim, valid)
+        .double()
+        .where((valid == indices) & (uses.gather(dim, valid) == 1), math.nan)
+    )
+
+
+def moments(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    """Mean, deviation and the count outside the range: what random tensors have in common."""
+    x = x.double()
+    return torch.stack([x.mean(), x.std(), (~((x >= low) & (x <= high))).sum().double()])

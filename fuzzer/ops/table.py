@@ -1,0 +1,124 @@
+"""Every op that a program may name, with what the oracle must know of it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+# How far one result element reaches: to one element of each operand, along an axis, over a whole
+# operand, or to wherever indices and windows send it (such sums may use atomics at low precision).
+Reach = Literal["element", "axis", "whole", "scatter"]
+
+
+@dataclass(frozen=True)
+class Op:
+    reach: Reach = "element"
+    exact: bool = False  # The forward result involves no arithmetic.
+    formula: str | None = None  # A function of `fuzzer.ops.formulas`, with the same signature.
+    unfused: bool = False  # The formula is always the reference.
+    widens: bool = False  # The forward pass must not overflow a half type on the way.
+    tf32: Literal["matmul", "conv"] | None = None
+    picks: bool = False  # It returns indices, and any among ties are right.
+    several: bool = False  # It returns a tuple.
+    resamples: bool = False  # It computes coordinates in float32.
+    scans: bool = False
+    writes: tuple[int, ...] = ()  # Positions of the operands that it changes.
+    random: tuple[float, float] | None = None  # The range of its draws.
+    basic: bool = False  # A stack that refuses it in float32 is broken, not merely incomplete.
+
+
+OPS: dict[str, Op] = {}
+
+
+def _add(namespace: str, names: str, **facts: Any) -> None:
+    for name in names.split():
+        writes = (0,) if name.endswith("_") and not name.endswith("__") else ()
+        OPS[f"{namespace}.{name}"] = Op(**{"writes": writes} | facts)
+
+
+def _amend(names: str, **facts: Any) -> None:
+    for name in names.split():
+        OPS[name] = replace(OPS[name], **facts)
+
+
+_add(
+    "Tensor",
+    """to contiguous clone view reshape flatten unflatten transpose permute squeeze unsqueeze narrow
+    select expand repeat copy_ fill_ zero_ masked_fill masked_fill_ clamp_ relu_ neg_ index_copy_
+    index_fill_ scatter_""",
+    exact=True,
+)
+_add(
+    "torch",
+    """cat stack split chunk unbind flip roll tril triu diagonal where masked_select nonzero abs neg
+    sign floor ceil round trunc clamp maximum minimum eq ne lt le gt ge isnan isinf isfinite
+    logical_and logical_or logical_not logical_xor bitwise_and bitwise_or bitwise_xor bitwise_not
+    nan_to_num any all count_nonzero amax amin zeros ones full eye zeros_like full_like scatter
+    bucketize tile""",
+    exact=True,
+)
+_add("F", "relu relu6 hardtanh one_hot pixel_shuffle pixel_unshuffle", exact=True)
+_add("Tensor", "__getitem__ unfold", exact=True, reach="scatter")
+_add("torch", "index_select gather take_along_dim repeat_interleave", exact=True, reach="scatter")
+_add(
+    "F",
+    """embedding pad unfold max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d
+    adaptive_max_pool3d""",
+    exact=True,
+    reach="scatter",
+)
+_add("torch", "sort argsort topk max min argmax argmin median kthvalue", exact=True, picks=True)
+
+_add(
+    "torch",
+    """add sub mul div pow remainder fmod floor_divide atan2 lerp addcmul addcdiv exp exp2 expm1 log
+    log2 log10 log1p sqrt rsqrt reciprocal square sin cos tan asin acos atan sinh cosh tanh sigmoid
+    erf erfc logaddexp hypot outer arange linspace""",
+)
+_add("Tensor", "add_ sub_ mul_ div_ exp_ sigmoid_ tanh_ addcmul_ lerp_")
+_add("F", "leaky_relu prelu hardswish hardsigmoid softsign glu logsigmoid softplus elu selu celu")
+_add("F", "gelu silu mish", widens=True)
+
+_add("torch", "matmul mm bmm mv dot addmm addmv baddbmm einsum", reach="axis", tf32="matmul")
+_add("F", "linear", reach="axis", tf32="matmul")
+_add("F", "scaled_dot_product_attention", reach="axis", tf32="matmul", widens=True, unfused=True)
+_add("F", "conv1d conv2d conv3d", reach="whole", tf32="conv")
+_add("F", "conv_transpose1d conv_transpose2d conv_transpose3d", reach="whole", tf32="conv")
+_add("torch", "softmax log_softmax", reach="axis", widens=True)
+_add("torch", "cumsum cumprod logcumsumexp", reach="axis", scans=True)
+_add("torch", "sum nansum prod logsumexp linalg.vector_norm", reach="axis")
+_add("torch", "mean var std var_mean", reach="axis", widens=True)
+_add("F", "normalize cosine_similarity", reach="axis")
+_add("F", "layer_norm rms_norm group_norm instance_norm batch_norm", reach="whole", widens=True)
+_add(
+    "F",
+    """cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
+    binary_cross_entropy_with_logits kl_div""",
+    reach="whole",
+)
+_add(
+    "F",
+    """avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+    fold embedding_bag""",
+    reach="scatter",
+)
+_add("F", "interpolate grid_sample", reach="scatter", resamples=True)
+_add("torch", "scatter_add scatter_reduce index_add index_put", reach="scatter")
+_add("Tensor", "index_add_ scatter_add_ index_put_", reach="scatter")
+
+_add("torch", "rand rand_like bernoulli", random=(0, 1))
+_add("torch", "randn randn_like", random=(-9, 9))
+_add("torch", "randint", random=(0, 99))
+
+_amend(
+    """torch.sort torch.topk torch.max torch.min torch.median torch.kthvalue torch.var_mean
+    torch.split torch.chunk torch.unbind""",
+    several=True,
+)
+_amend("F.batch_norm", writes=(1, 2))
+_amend(
+    """torch.add torch.mul torch.sum torch.mm torch.bmm torch.matmul torch.softmax
+    torch.cat F.relu F.linear F.layer_norm F.conv2d""",
+    basic=True,
+)
+for _name in """torch.softmax torch.log_softmax F.gelu F.silu F.mish F.layer_norm F.rms_norm
+        F.group_norm F.instance_norm F.batch_norm F.scaled_dot_product_attention""".split():
+    _amend(_name, formula=_name.partition(".")[2])

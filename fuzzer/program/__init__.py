@@ -1,0 +1,1 @@
+"""Programs, outcomes and rules as plain data. Nothing here imports torch."""

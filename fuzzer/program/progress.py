@@ -1,0 +1,47 @@
+"""Where a worker is, in a mapped file that outlives it."""
+
+import mmap
+import struct
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+from fuzzer.program.outcomes import Phase
+
+_PHASES: tuple[Phase, ...] = get_args(Phase)
+_RECORD = struct.Struct("<QIB?48s")
+
+
+class Position(NamedTuple):
+    ticks: int
+    attempt: int
+    phase: Phase
+    backward: bool
+    step: str
+
+
+class Progress:
+    def __init__(self, path: Path) -> None:
+        with path.open("r+b") as file:
+            self._memory = mmap.mmap(file.fileno(), _RECORD.size)
+        self.attempt, self.step, self.backward = 0, "", False
+        self.phase: Phase = "start"
+        self._ticks = 0
+
+    @classmethod
+    def create(cls, path: Path) -> "Progress":
+        path.write_bytes(bytes(_RECORD.size))
+        return cls(path)
+
+    def enter(self, phase: Phase) -> None:
+        self._ticks += 1
+        self.phase = phase
+        fields = self._ticks, self.attempt, _PHASES.index(phase), self.backward, self.step.encode()
+        _RECORD.pack_into(self._memory, 0, *fields)
+
+    def read(self) -> Position:
+        ticks, attempt, phase, backward, step = _RECORD.unpack_from(self._memory)
+        name = step.rstrip(b"\0").decode(errors="replace")
+        return Position(ticks, attempt, _PHASES[phase], backward, name)
+
+    def close(self) -> None:
+        self._memory.close()

@@ -1,0 +1,211 @@
+"""A program: named sizes and a list of steps. It is valid for any sizes within their limits."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from fuzzer.program.layouts import PLAIN, Layout
+from fuzzer.program.sizes import Dim, Shape, Size, shape_of, value_of
+
+TypeName = Literal[
+    "float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
+]
+FLOAT_TYPES: tuple[TypeName, ...] = ("float32", "float16", "bfloat16", "float64")
+INTEGER_TYPES: tuple[TypeName, ...] = ("int64", "int32", "int16", "int8", "uint8")
+Name = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,47}\Z")]
+MULTIPLY_ADDS_PER_ELEMENT = 32  # They cost the host about as much as checking one element.
+
+
+class Ref(Struct, frozen=True, tag="ref", omit_defaults=True):
+    """A tensor that an earlier step made."""
+
+    name: Name
+    index: Annotated[int, Meta(ge=0)] = 0
+
+
+class DType(Struct, frozen=True, tag="dtype"):
+    """A dtype argument. `DType()` is the program's dtype."""
+
+    name: TypeName | None = None
+
+
+class Place(Struct, frozen=True, tag="place"):
+    """A device argument."""
+
+    host: bool
+
+
+DEVICE, HOST = Place(host=False), Place(host=True)
+Atom = None | bool | int | float | str | Size | Ref | DType | Place
+Arg = Atom | tuple[Atom, ...]
+
+
+class Values(Struct, frozen=True, omit_defaults=True):
+    """A recipe for a tensor's contents. Each kind is a function in `fuzzer.ops.recipes`."""
+
+    kind: Literal["uniform", "constant_rows", "nonfinite", "integers", "distinct", "keep_mask"] = (
+        "uniform"
+    )
+    low: float | int = -2.0
+    high: float | int | Size = 2.0
+    seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    axis: int = 0  # For `distinct`.
+
+
+class Input(Struct, frozen=True, tag="input", omit_defaults=True):
+    """Make a tensor on the host and upload it."""
+
+    name: Name
+    shape: Shape
+    dtype: TypeName | None = None  # None: the program's.
+    values: Values = Values()
+    layout: Layout = PLAIN
+    fixed_values: bool = False  # The op has a domain, so other values may be invalid.
+    written: bool = False  # An op writes to it, so its elements must not overlap.
+    differentiable: bool = True
+    on_host: bool = False
+    pinned: bool = False
+    non_blocking: bool = False
+
+
+class Backward(Struct, frozen=True, omit_defaults=True):
+    """Differentiate a call's first result."""
+
+    operands: tuple[Ref, ...]
+    values: Values = Values(seed=99)  # Of the result's gradient.
+    layout: Layout = PLAIN
+
+
+class Call(Struct, frozen=True, tag="call", omit_defaults=True):
+    """Run one torch op."""
+
+    name: Name
+    op: str
+    args: tuple[Arg, ...] = ()
+    kwargs: dict[Name, Arg] = {}
+    shape: Shape | None = None  # Of the first result, where the strategy knows it.
+    work: Dim = 0  # Multiply-adds.
+    scratch: Dim = 0  # Elements of intermediates and of results that `shape` leaves out.
+    backward: Backward | None = None
+    autocast: Literal["float16", "bfloat16"] | None = None
+    attention: Literal["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"] | None = None
+    tiles: Dim = 0  # Repeat the first operand's rows on the device, to sizes the host can't check.
+
+    def atoms(self) -> Iterator[Atom]:
+        for arg in (*self.args, *self.kwargs.values()):
+            yield from arg if isinstance(arg, tuple) else (arg,)
+
+    def operands(self) -> list[Ref]:
+        return list(dict.fromkeys(atom for atom in self.atoms() if isinstance(atom, Ref)))
+
+
+class Action(Struct, frozen=True, tag="action", omit_defaults=True):
+    """Something without a result. `dirty` fills `elements` with NaN and frees them."""
+
+    name: Name
+    op: Literal["synchronize", "empty_cache", "free", "dirty"]
+    target: Ref | None = None
+    elements: Dim = 0
+
+
+class Loop(Struct, frozen=True, tag="loop"):
+    """Repeat the steps from here to the next loop, or to the end."""
+
+    name: Name
+    count: Dim
+
+
+Step = Input | Call | Action | Loop
+
+
+class Program(Struct, frozen=True, omit_defaults=True):
+    steps: tuple[Step, ...] = ()
+    sizes: dict[Name, int] = {}
+    limits: dict[Name, tuple[int, int]] = {}  # For sizes that are not simply "1 or more".
+    dtype: TypeName = "float32"
+    deferred: bool = False  # Run every step before reading anything back.
+
+    def step(self, name: str) -> Step:
+        return next(step for step in self.steps if step.name == name)
+
+    def inputs(self) -> list[Input]:
+        return [step for step in self.steps if isinstance(step, Input)]
+
+    def calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call)]
+
+    def has_loop(self) -> bool:
+        return any(isinstance(step, Loop) for step in self.steps)
+
+    def limits_of(self, name: str) -> tuple[int, int]:
+        return self.limits.get(name, (1, 2**40))
+
+    def segments(self) -> list[tuple[Dim, list[Step]]]:
+        """The steps, cut at each loop, with the number of times each part runs."""
+        parts: list[tuple[Dim, list[Step]]] = [(1, [])]
+        for step in self.steps:
+            if isinstance(step, Loop):
+                parts.append((step.count, []))
+            else:
+                parts[-1][1].append(step)
+        return [part for part in parts if part[1]]
+
+    def elements(self) -> int:
+        """How many elements one pass over the steps makes."""
+        return sum(self._elements(step) for step in self.steps)
+
+    def cost(self) -> int:
+        """The host's effort to check the program, in elements."""
+        return self.tiled_elements() // 16 + sum(
+            value_of(count, self.sizes) * (self._elements(step) + self._work(step))
+            for count, steps in self.segments()
+            for step in steps
+        )
+
+    def tiled_elements(self) -> int:
+        """The size of the largest operand that exists only on the device."""
+        return max(
+            (
+                value_of(call.tiles, self.sizes) * self._elements(self.step(ref.name))
+                for call in self.calls()
+                if call.tiles
+                for ref in call.operands()[:1]
+            ),
+            default=0,
+        )
+
+    def _work(self, step: Step) -> int:
+        work = value_of(step.work, self.sizes) if isinstance(step, Call) else 0
+        return work // MULTIPLY_ADDS_PER_ELEMENT
+
+    def _elements(self, step: Step) -> int:
+        if isinstance(step, Action):
+            return value_of(step.elements, self.sizes)
+        if isinstance(step, Loop):
+            return 0
+        # An empty tensor's other axes still cost memory in its gradients and statistics.
+        own = math.prod(n or 1 for n in shape_of(step.shape or (), self.sizes))
+        return own + value_of(step.scratch, self.sizes) if isinstance(step, Call) else own
+
+
+def op_of(step: Step) -> str:
+    if isinstance(step, Input):
+        return "upload"
+    return "loop" if isinstance(step, Loop) else step.op
+
+
+def label(step: Step) -> str:
+    """What a person calls the step: `softmax`, `upload`, `empty_cache`."""
+    return short_name(op_of(step))
+
+
+def short_name(op: str) -> str:
+    return op.rpartition(".")[2].replace("__getitem__", "index")
+
+
+def plain_values(dtype: TypeName) -> Values:
+    if dtype in FLOAT_TYPES:
+        return Values()
+    return Values("integers", 0 if dtype in ("uint8", "bool") else -9, 2 if dtype == "bool" else 10)

@@ -1,0 +1,1 @@
+"""The loop that feeds workers and keeps findings. It never touches a device."""

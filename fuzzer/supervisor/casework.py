@@ -1,0 +1,295 @@
+"""Takes one failure from "seen once" to a finding with a rule. It saves after every stage."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from dataclasses import replace as changed
+
+import structlog
+from msgspec.structs import replace
+
+from fuzzer.corpus.finding import Case, Entry, new_entry
+from fuzzer.program.outcomes import SILENT, Failure, Stack
+from fuzzer.program.rules import Rule
+from fuzzer.program.steps import Program
+from fuzzer.supervisor.records import Records
+from fuzzer.supervisor.runner import Runner
+from fuzzer.triage import wording
+from fuzzer.triage.confirm import Confirmation, SlowNotHung, measured
+from fuzzer.triage.explain import explain, irrelevant_features
+from fuzzer.triage.fit import fit
+from fuzzer.triage.identity import Fault, same_fault
+from fuzzer.triage.locate import locate
+from fuzzer.triage.shrink import shrink
+from fuzzer.triage.trial import Budget, Culprit, Spent, Trial, careful
+
+log = structlog.get_logger()
+_RELATIVES = 30
+
+
+def culprit_of(case: Case) -> Culprit:
+    return Culprit(case.program, case.failure, case.rate, frozenset(case.ways), case.first_call)
+
+
+def case_of(culprit: Culprit, stack: Stack, had_setup: bool) -> Case:
+    return Case(
+        program=culprit.program,
+        failure=replace(culprit.failure, instead=None),
+        stack=replace(stack, free_memory=None),
+        rate=culprit.rate,
+        ways=tuple(sorted(culprit.ways - {culprit.failure.way()})),
+        first_call=culprit.first_call,
+        had_setup=had_setup,
+    )
+
+
+def _fault(entry: Entry) -> Fault:
+    return Fault(culprit_of(entry.case), entry.finding.site, entry.finding.rule, entry.points)
+
+
+def signature(case: Case) -> tuple[object, ...]:
+    """All that tells failures apart before triage."""
+    failure = case.failure
+    return (failure.cause,) if failure.cause else (failure.op, failure.backward, failure.way())
+
+
+@dataclass
+class Casework:
+    runner: Runner
+    records: Records
+    budget: Budget
+    relatives: Callable[[str, int], Sequence[Program]]
+    on_other: Callable[[Program, Failure], None] = lambda *_: None
+    setup: str = ""
+
+    @property
+    def _device(self) -> str:
+        return self.runner.bench.stack.device
+
+    def recheck(self, entry: Entry) -> None:
+        """Steering around a stored fault would hide its fix, so see first whether it still strikes."""
+        finding, case = entry.finding, entry.case
+        if finding.takedowns >= self.budget.takedowns:
+            self.records.strikes(entry, self._device, seen=False)
+            return
+        if not case.program.steps or not self.runner.fits(case.program):
+            return
+        self.runner.takedowns = finding.takedowns
+        request = careful(
+            case.program, tries=case.rate.tries_to_see(0.9999), seconds=self.budget.seconds
+        )
+        wait = "short" if case.failure.symptom == "hang" else "usual"
+        outcome = self.runner.run(request, fresh=True, wait=wait)  # type: ignore[arg-type]
+        finding.takedowns, stack = self.runner.takedowns, self.runner.bench.stack
+        if culprit_of(case).matches(outcome.failure):
+            self._count(entry, case.failure.op)
+            log.info("still there", finding=finding.id)
+        elif (
+            outcome.verdict == "passed"
+            and outcome.tries == request.tries
+            and stack.name == case.stack.name
+        ):
+            if not finding.fixed_on:
+                finding.fixed_on = str(stack)
+                self.records.fixed.append(entry)
+                self.records.save(entry)
+                log.info("fixed", finding=finding.id)
+
+    def investigate(
+        self, suspect: Entry, history: Sequence[Program] = (), collateral: bool = False
+    ) -> None:
+        """`collateral`: it failed just as another worker did, which a GPU reset would explain."""
+        self.runner.takedowns = suspect.finding.takedowns
+        if self._is_known(suspect):
+            return
+        confirmation = Confirmation(self.runner, suspect.case.failure, self.budget)
+        try:
+            avoid = self.records.avoid.get(self._device, ())
+            culprit = confirmation.confirm(suspect.case.program, history, avoid)
+        except SlowNotHung:
+            log.info("slow, but not hung", op=suspect.case.failure.op)
+            self.records.remove(suspect)
+            return
+        if culprit:
+            self._file(suspect, culprit)
+        elif collateral:
+            self.records.remove(suspect)
+        else:
+            self._keep_unconfirmed(suspect)
+
+    def persist(self, suspect: Entry, tries: int, seconds: float) -> None:
+        """Real faults strike as rarely as once in 10,000 calls."""
+        self.runner.takedowns = suspect.finding.takedowns
+        confirmation = Confirmation(self.runner, suspect.case.failure, self.budget)
+        with contextlib.suppress(Spent):
+            if culprit := confirmation.by_repeating(suspect.case.program, tries, seconds):
+                self._file(suspect, culprit)
+
+    def _is_known(self, suspect: Entry) -> bool:
+        """Asks the known rules, which provokes nothing that they cover."""
+        failure, fatal = suspect.case.failure, suspect.case.failure.symptom not in SILENT
+        known = self.records.all("confirmed")
+        match = next(
+            (e for e in known if failure.cause and e.case.failure.cause == failure.cause), None
+        )
+        avoid = tuple(a for a in self.records.avoid_everywhere(self._device) if a.fatal == fatal)
+        if match is None and avoid:
+            request = careful(suspect.case.program, avoid=avoid, judge=False)
+            outcome = self.runner.run(
+                request, wait="short" if failure.symptom == "hang" else "usual"
+            )
+            if outcome.verdict == "avoided" and outcome.step == failure.step:
+                match = self.records.confirmed(outcome.reason)
+        if match is None or failure.way() not in _fault(match).ways:
+            return False
+        if self._is_plainer(suspect, match):
+            return False
+        self._count(match, failure.op, suspect)
+        return True
+
+    def _is_plainer(self, suspect: Entry, known: Entry) -> bool:
+        """A bad `sum` found through the backward pass of `add` is better shown as a `sum`."""
+        site, failure = known.finding.site, suspect.case.failure
+        if site is None or self.records.is_old(known) or failure.op in known.finding.ops:
+            return False
+        named_alike = site.kernel.name == failure.op.rpartition(".")[2] and not failure.backward
+        return named_alike and (site.launches > 1 or site.kernel.backward)
+
+    def _count(self, entry: Entry, op: str, suspect: Entry | None = None) -> None:
+        with self.records.lock:
+            self.records.strikes(entry, self._device, op)
+            self.records.count(entry, suspect.finding.count if suspect else 1)
+            self.records.save(entry)
+            if suspect:
+                self.records.remove(suspect)
+
+    def _keep_unconfirmed(self, suspect: Entry) -> None:
+        with self.records.lock:
+            others = self.records.all("unconfirmed")
+            twin = next((e for e in others if signature(e.case) == signature(suspect.case)), None)
+            if twin:
+                self.records.count(twin, suspect.finding.count)
+                self.records.save(twin)
+                self.records.remove(suspect)
+                return
+            suspect.finding.status = "unconfirmed"
+            suspect.finding.takedowns = self.runner.takedowns
+            self.records.save(suspect)
+        log.warning("unconfirmed", finding=suspect.finding.id, what=suspect.finding.title)
+
+    def _trial(self, culprit: Culprit, but: Entry | None = None, steer: bool = True) -> Trial:
+        avoid = self.records.avoid_everywhere(self._device, but) if steer else ()
+        return Trial(self.runner, culprit, self.budget, avoid, self.on_other)
+
+    def _shrunk(self, culprit: Culprit) -> Culprit:
+        """Reusing a worker is fast, but state may leak between candidates. So verify the result."""
+        hangs = culprit.failure.symptom == "hang"
+        for fresh in False, True:
+            trial = self._trial(culprit)
+            trial.fresh |= fresh
+            try:
+                if trial.avoid and not hangs and not trial.fails(culprit.program):
+                    trial.avoid = ()
+            except Spent:
+                break
+            smallest = shrink(
+                culprit.program,
+                culprit.failure.step,
+                lambda p, edited: trial.fails(p, validate=edited),
+                hangs,
+            )
+            if smallest == culprit.program or self.runner.takedowns >= self.budget.takedowns:
+                break
+            request = careful(smallest, tries=culprit.rate.tries_to_see(0.9999))
+            outcome = self.runner.run(request, fresh=True, alone=not culprit.silent and not hangs)
+            if outcome.failure and culprit.matches(outcome.failure):
+                rate = replace(culprit.rate, failures=1, tries=outcome.tries)
+                shrunk = Culprit(smallest, outcome.failure, rate, culprit.ways)
+                return (
+                    changed(shrunk, rate=culprit.rate)
+                    if hangs
+                    else measured(self.runner, shrunk, self.budget)
+                )
+        return culprit
+
+    def _file(self, suspect: Entry, confirmed: Culprit) -> None:
+        culprit = self._shrunk(confirmed)
+        site = None if culprit.failure.cause else locate(self._trial(culprit, steer=False))
+        stack, had_setup = self.runner.bench.stack, bool(self.setup)
+        entry = new_entry(
+            "confirmed", case_of(culprit, stack, had_setup), suspect.original, self.setup
+        )
+        entry.finding = replace(
+            suspect.finding,
+            id=entry.finding.id,
+            status="confirmed",
+            title=entry.finding.title,
+            ops=entry.finding.ops,
+            site=site,
+            takedowns=self.runner.takedowns,
+        )
+        with self.records.lock:
+            twin = self._twin(entry)
+            if twin and not self._is_plainer(suspect, twin):
+                self._count(twin, culprit.failure.op, suspect)
+                return
+            if twin:
+                entry.finding.count += twin.finding.count
+                entry.finding.ops += twin.finding.ops
+                entry.finding.rule = twin.finding.rule and replace(twin.finding.rule, evidence="")
+            self.records.save(entry)
+            self.records.strikes(entry, self._device)
+            self.records.remove(suspect)
+            if twin:
+                self.records.remove(twin)
+        log.warning("finding", finding=entry.finding.id, what=entry.finding.title)
+        self.explain(entry)
+
+    def _twin(self, entry: Entry) -> Entry | None:
+        others = (other for other in self.records.all("confirmed") if other is not entry)
+        return next(
+            (
+                o
+                for o in others
+                if o.finding.id == entry.finding.id or same_fault(_fault(o), _fault(entry))
+            ),
+            None,
+        )
+
+    def explain(self, entry: Entry, merge: bool = True) -> None:
+        finding, culprit = entry.finding, culprit_of(entry.case)
+        if finding.site is None:
+            return
+        self.runner.takedowns = finding.takedowns
+        relatives = self.relatives(culprit.failure.op, _RELATIVES)
+        explanation = explain(self._trial(culprit, but=entry), finding.site, relatives)
+        with self.records.lock:
+            finding.rule, entry.points = explanation.rule, explanation.points
+            finding.takedowns = self.runner.takedowns
+            twin = self._twin(entry) if merge and not self.records.is_old(entry) else None
+            if twin:
+                self._widen(twin, entry)
+                self._count(twin, culprit.failure.op, entry)
+                log.info("the same fault", finding=finding.id, same_as=twin.finding.id)
+                return
+            self.records.strikes(entry, self._device)
+            self.records.save(entry)
+        log.info("rule", finding=finding.id, rule=finding.rule.text or "none fits")
+
+    def _widen(self, kept: Entry, other: Entry) -> None:
+        """Refit the rule to both findings' points."""
+        old, new, site = kept.finding.rule, other.finding.rule, kept.finding.site
+        if old is None or new is None or site is None:
+            return
+        points = [*kept.points, *other.points][:2000]
+        ignored = set(irrelevant_features(kept.case.program)) & set(
+            irrelevant_features(other.case.program)
+        )
+        fitted = fit(points, ignored)
+        text = wording.describe(fitted.conditions, points, culprit_of(kept.case), site)
+        text = wording.with_history(text, old.after) if fitted.exact else ""
+        kept.points = points
+        if fitted.conditions != old.conditions or not fitted.exact:
+            kept.finding.rule = Rule(
+                old.kernel, fitted.conditions, old.after, text, wording.evidence((), points)
+            )

@@ -1,0 +1,186 @@
+"""The triage that waits for one device, and the threads' view of it."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from fuzzer.corpus.finding import Entry, new_entry
+from fuzzer.program.outcomes import SILENT, Failure
+from fuzzer.program.steps import Program
+from fuzzer.supervisor import kernel_log
+from fuzzer.supervisor.bench import Bench
+from fuzzer.supervisor.casework import Casework, case_of, signature
+from fuzzer.supervisor.records import Records
+from fuzzer.triage.trial import Culprit
+
+_MOST_ALIKE = 3  # Suspects of one op, symptom and dtype that wait at once. More only raise a count.
+_RESET_SECONDS = 1.0
+_PERSISTENCE = 50_000, 60.0  # Tries and seconds.
+
+
+class Urgency(IntEnum):
+    RECHECK = 0
+    SUSPECT = 1
+    EXPLAIN = 2
+    SPARE_TIME = 3
+
+
+@dataclass(eq=False)
+class Job:
+    urgency: Urgency
+    entry: Entry
+    doing: str
+    work: Callable[[Casework], object]
+    not_before: float = field(default_factory=time.monotonic)
+
+    @property
+    def hangs(self) -> bool:
+        """Hangs are slow and idle, so they have a thread of their own."""
+        return self.entry.case.failure.symptom == "hang"
+
+
+class Docket:
+    def __init__(self, bench: Bench, records: Records, setup: str) -> None:
+        self._bench, self._records, self._setup = bench, records, setup
+        self._waiting: list[Job] = []
+        self.active: list[Job] = []
+        self._spent: Counter[tuple[object, ...]] = Counter()
+        self._last_death = -_RESET_SECONDS
+        self._lock = records.lock
+        self._changed = threading.Condition(self._lock)
+
+    def inherit(self, owns_leftovers: bool) -> None:
+        """What earlier runs found, or left unfinished."""
+        for entry in self._records.all("confirmed"):
+            self._add(
+                Job(Urgency.RECHECK, entry, "rechecking", lambda w, e=entry: self._recheck(w, e))
+            )  # type: ignore[misc]
+        for entry in self._records.all("pending") if owns_leftovers else ():
+            self._add(
+                Job(
+                    Urgency.SUSPECT, entry, "confirming", lambda w, e=entry: self._investigate(w, e)
+                )
+            )  # type: ignore[misc]
+        for entry in self._records.all("unconfirmed") if owns_leftovers else ():
+            self._persist_later(entry)
+
+    def report(
+        self,
+        program: Program,
+        failure: Failure,
+        history: Sequence[Program] = (),
+        went_down: bool = False,
+    ) -> None:
+        """Saves a failure at once, and queues its triage."""
+        case = case_of(Culprit(program, failure), self._bench.stack, bool(self._setup))
+        fatal, moment = failure.symptom not in SILENT, time.monotonic()
+        with self._lock:
+            collateral = fatal and not went_down and moment - self._last_death < _RESET_SECONDS
+            self._last_death = moment if fatal else self._last_death
+            alike = [
+                entry
+                for entry in self._records.all("pending")
+                if signature(entry.case) == signature(case)
+                and (failure.cause or entry.case.program.dtype == program.dtype)
+            ]
+            entry = new_entry("pending", case, setup=self._setup)
+            twins = [
+                e
+                for e in self._records.all("pending", "unconfirmed")
+                if e.finding.id == entry.finding.id
+            ]
+            if twins or len(alike) >= (1 if failure.symptom == "hang" else _MOST_ALIKE):
+                self._records.count((twins or alike)[-1])
+                return
+            entry.finding.takedowns = int(went_down)
+            self._records.save(entry)
+            self._add(
+                Job(
+                    Urgency.SUSPECT,
+                    entry,
+                    "confirming",
+                    lambda w: self._investigate(w, entry, history, collateral),
+                )
+            )
+        if fatal and self._bench.stack.device != "cpu":
+            entry.finding.kernel_log = kernel_log.recent()
+
+    def paused_ops(self) -> set[str]:
+        """Ops that hang or took the device down, until a rule says how to avoid that."""
+        with self._lock:
+            jobs = (job for job in self._waiting + self.active if job.urgency <= Urgency.EXPLAIN)
+            ops = {j.entry.case.failure.op for j in jobs if j.hangs or j.entry.finding.takedowns}
+            return ops | {
+                entry.case.failure.op
+                for entry in self._records.all("confirmed", "unconfirmed")
+                if entry.finding.takedowns >= 3 and entry.finding.rule is None
+            }
+
+    def backlog(self) -> int:
+        with self._lock:
+            return sum(job.urgency < Urgency.SPARE_TIME for job in self._waiting + self.active)
+
+    def needs_a_core(self) -> bool:
+        return any(not job.hangs for job in self.active)
+
+    def serve_one(self, casework: Casework, hangs: bool) -> bool:
+        """The most urgent job goes first, and then the kind of failure that has had least time."""
+        with self._changed:
+            now = time.monotonic()
+            ready = [job for job in self._waiting if job.hangs == hangs and job.not_before <= now]
+            if not ready:
+                self._changed.wait(0.2)
+                return False
+            job = min(
+                ready,
+                key=lambda j: (
+                    j.urgency,
+                    self._spent[signature(j.entry.case)],
+                    j.entry.case.program.cost(),
+                ),
+            )
+            self._waiting.remove(job)
+            self.active.append(job)
+        try:
+            job.work(casework)
+        finally:
+            with self._lock:
+                self.active.remove(job)
+                self._spent[signature(job.entry.case)] += round(time.monotonic() - now)
+        return True
+
+    def _add(self, job: Job) -> None:
+        with self._changed:
+            self._waiting.append(job)
+            self._changed.notify_all()
+
+    def _recheck(self, casework: Casework, entry: Entry) -> None:
+        casework.recheck(entry)
+        rule = entry.finding.rule
+        if entry.finding.id in self._records.seen and (rule is None or not rule.evidence):
+            self._add(Job(Urgency.RECHECK, entry, "explaining", lambda w: w.explain(entry)))
+
+    def _investigate(
+        self,
+        casework: Casework,
+        entry: Entry,
+        history: Sequence[Program] = (),
+        collateral: bool = False,
+    ) -> None:
+        casework.investigate(entry, history, collateral)
+        if entry.finding.status == "unconfirmed":
+            self._persist_later(entry)
+
+    def _persist_later(self, entry: Entry, delay: float = 0) -> None:
+        def persist(casework: Casework) -> None:
+            casework.persist(entry, *_PERSISTENCE)
+            if any(other is entry for other in self._records.all("unconfirmed")):
+                self._persist_later(entry, max(4 * delay, 900))
+
+        if entry.case.program.steps and self._bench.room(1).holds(entry.case.program):
+            self._add(
+                Job(Urgency.SPARE_TIME, entry, "repeating", persist, time.monotonic() + delay)
+            )

@@ -1,0 +1,138 @@
+"""The threads that keep one device busy: some fuzz, and two do triage."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fuzzer.corpus.status import Tally
+from fuzzer.generate.schedule import Schedule
+from fuzzer.program.outcomes import Avoid, Request
+from fuzzer.program.steps import Program
+from fuzzer.supervisor.bench import Bench
+from fuzzer.supervisor.casework import Casework
+from fuzzer.supervisor.docket import Docket
+from fuzzer.supervisor.journal import Journal
+from fuzzer.supervisor.records import Records, is_cumulative
+from fuzzer.supervisor.runner import Runner
+from fuzzer.triage.trial import Budget
+
+_VETERAN_FROM = 1200  # Seconds. In a run this long, one worker is never retired for its age.
+
+
+@dataclass
+class Shared:
+    """What the lanes of every device have in common."""
+
+    records: Records
+    journal: Journal
+    tally: Tally
+    budget: Budget
+    duration: float
+    setup: str
+    fuzzing: threading.Event = field(default_factory=threading.Event)
+    tally_lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Lanes:
+    def __init__(self, bench: Bench, schedule: Schedule, shared: Shared, number: int) -> None:
+        self.bench, self.schedule, self._shared, self._number = bench, schedule, shared, number
+        self.docket = Docket(bench, shared.records, shared.setup)
+        self._stop = bench.launcher.stop
+        self._frozen = [
+            (entry.case.program, *entry.case.also_running)
+            for entry in shared.records.all("suspected freeze")
+        ]
+        self._frozen_ops = _ops_that_froze(self._frozen)
+
+    def work(self) -> list[Callable[[], None]]:
+        fuzzers = [lambda lane=lane: self._fuzz(lane) for lane in range(self.bench.workers)]
+        return [*fuzzers, lambda: self._triage(hangs=False), lambda: self._triage(hangs=True)]
+
+    def _record(self, lane: object, programs: list[Program]) -> None:
+        self._shared.journal.record(f"{self._number}-{lane}", self.bench.stack, programs)
+
+    def _fuzz(self, lane: int) -> None:
+        runner = Runner(self.bench, veteran=lane == 0 and self._shared.duration >= _VETERAN_FROM)
+        lends_core = lane > 0 and lane == self.bench.workers - 1
+        counted: list[Avoid] = []
+        try:
+            while not self._stop.is_set() and self._shared.fuzzing.is_set():
+                if self.bench.is_full():
+                    self._wait_for_memory(runner)
+                elif lends_core and self.docket.needs_a_core():
+                    self._record(lane, [])
+                    self._stop.wait(0.25)
+                else:
+                    avoid = self._shared.records.avoid.get(self.bench.stack.device, ())
+                    if (cumulative := [a for a in avoid if is_cumulative(a)]) != counted:
+                        counted = cumulative
+                        runner.close()  # Its calls so far went uncounted.
+                    self._run_batch(lane, runner, avoid)
+        finally:
+            runner.close()
+
+    def _wait_for_memory(self, runner: Runner) -> None:
+        runner.close()
+        self.bench.waiting_for = "memory"
+        self._stop.wait(10)
+        runner.ready()
+
+    def _run_batch(self, lane: int, runner: Runner, avoid: tuple[Avoid, ...]) -> None:
+        paused = self.docket.paused_ops() | self._frozen_ops
+        batch = self.schedule.next_batch(self.bench.room(), paused)
+        programs = [
+            program
+            for program in batch.programs
+            if not any(call.op in paused for call in program.calls())
+            and not any(program in suspects for suspects in self._frozen)
+        ]
+        if not programs:
+            self.schedule.charge(batch, batch.tier.longest / 10)
+            self._stop.wait(0.001)
+            return
+        self._record(lane, programs)
+        for program in programs:
+            runner.ready()
+            history, started = runner.history, time.monotonic()
+            outcome, went_down = runner.run_once(Request(program, avoid=avoid))
+            self.schedule.charge(batch, time.monotonic() - started)
+            if went_down and not self.bench.claim_blame():
+                continue
+            with self._shared.tally_lock:
+                self._shared.tally.add(outcome)
+            if outcome.failure:
+                earlier = list(itertools.islice(history, len(history) - 1))
+                self.docket.report(program, outcome.failure, earlier, went_down)
+                if outcome.retire:
+                    return  # Its variants would most likely die the same way.
+
+    def _triage(self, hangs: bool) -> None:
+        lane, shared = "hangs" if hangs else "triage", self._shared
+        runner = Runner(self.bench, lambda program: self._record(lane, [program]))
+        casework = Casework(
+            runner,
+            shared.records,
+            shared.budget,
+            self.schedule.relatives,
+            self.docket.report,
+            shared.setup,
+        )
+        idle_rounds = 0
+        try:
+            while not self._stop.is_set():
+                idle_rounds = 0 if self.docket.serve_one(casework, hangs) else idle_rounds + 1
+                if idle_rounds == 1:
+                    self._record(lane, [])
+                elif idle_rounds == 50:
+                    runner.close()
+        finally:
+            runner.close()
+
+
+def _ops_that_froze(freezes: list[tuple[Program, ...]]) -> set[str]:
+    """The ops of a lone suspect, and those that were running in two freezes."""
+    ops = [{call.op for program in suspects for call in program.calls()} for suspects in freezes]
+    lone = [found for found, suspects in zip(ops, freezes) if len(suspects) == 1]
+    return set().union(*lone, *(first & second for first, second in itertools.combinations(ops, 2)))

@@ -1,0 +1,218 @@
+"""One worker process, seen from outside. Nothing that it does can hold us up for long."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import multiprocess
+import psutil
+from msgspec.structs import replace
+
+from fuzzer import platforms
+from fuzzer.program import messages
+from fuzzer.program.codec import pack, unpack
+from fuzzer.program.outcomes import (
+    Failure,
+    Launch,
+    Outcome,
+    Refusal,
+    Reply,
+    Request,
+    Stack,
+    Symptom,
+    WorkerSettings,
+)
+from fuzzer.program.progress import Progress
+from fuzzer.program.rules import Kernel
+from fuzzer.program.steps import Program, op_of
+from fuzzer.supervisor.stalls import Patience, StallWatch
+from fuzzer.worker import entry
+
+_POLL_SECONDS = 0.1
+_TAIL_BYTES = 4000
+_MOST_OUTPUT_BYTES = 2**20
+# Huge pages make large host tensors several times cheaper. GPU core dumps would fill the disk.
+_WORKER_DEFAULTS = {"THP_MEM_ALLOC_ENABLE": "1", "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1"}
+
+
+class Stopped(Exception):
+    """The run is over."""
+
+
+class Launcher:
+    """Forks workers from a server that has torch imported, where that is safe."""
+
+    _server_env: dict[str, str] | None = None  # There is one server, frozen at its launch.
+
+    def __init__(self, folder: Path | None = None, spawn: bool = False) -> None:
+        self.spawn = spawn or not platforms.can_fork()
+        self.stop = threading.Event()
+        self._folder = Path(tempfile.mkdtemp(prefix="fuzzer-", dir=folder))
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def launch(self, settings: WorkerSettings) -> "Worker":
+        stem = self._folder / str(next(self._numbers))
+        settings = replace(
+            settings,
+            env={k: os.environ.get(k, v) for k, v in _WORKER_DEFAULTS.items()} | settings.env,
+        )
+        with self._lock:
+            if Launcher._server_env is None and not self.spawn:
+                Launcher._server_env = settings.env
+            forks = not self.spawn and settings.env == Launcher._server_env
+            context = multiprocess.get_context("forkserver" if forks else "spawn")
+            if forks:
+                context.set_forkserver_preload(["fuzzer.worker.forkserver"])
+            # Some variables are read as the interpreter starts, such as LD_LIBRARY_PATH.
+            saved = {name: os.environ.get(name) for name in settings.env}
+            os.environ.update(settings.env)
+            try:
+                return Worker(context, settings, stem, self.stop)
+            finally:
+                for name, value in saved.items():
+                    if value is None:
+                        del os.environ[name]
+                    else:
+                        os.environ[name] = value
+
+
+class Worker:
+    def __init__(
+        self, context: Any, settings: WorkerSettings, stem: Path, stop: threading.Event
+    ) -> None:
+        self._stop = stop
+        self._paths = stem.with_suffix(".progress"), stem.with_suffix(".output")
+        self._progress = Progress.create(self._paths[0])
+        self._output = self._paths[1].open("w+b", buffering=0)
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=entry.main, args=(theirs, pack(settings), *map(str, self._paths))
+        )
+        self._handle: psutil.Process | None = None
+        self.slowest = 0.0  # The longest that a device call has taken, and then returned.
+        try:
+            self._process.start()
+            # By its id: after the forkserver's death, multiprocess can no longer kill it.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._handle = psutil.Process(self._process.pid)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            theirs.close()
+
+    def open(self, patience: Patience) -> Stack | Refusal | Outcome:
+        reply = self._receive(Program(), patience)
+        assert not isinstance(reply, Launch)
+        self.slowest = 0
+        self._take_output()
+        return reply
+
+    def run(self, request: Request, patience: Patience) -> Outcome:
+        with contextlib.suppress(OSError):  # If it is dead, the reply says how.
+            self._connection.send_bytes(pack(request))
+        kernels: list[Kernel] = []
+        while isinstance(reply := self._receive(request.program, patience), Launch):
+            kernels.append(reply.kernel)
+            del kernels[:-200]
+        assert isinstance(reply, Outcome)
+        outcome = replace(reply, kernels=tuple(kernels)) if kernels else reply
+        output = self._take_output()
+        if not output:
+            return outcome
+        if outcome.failure:
+            return replace(outcome, failure=replace(outcome.failure, stderr=output))
+        if line := messages.telling_line(output):  # Printed, but not raised.
+            step = (request.program.calls() or request.program.steps)[-1]
+            failure = Failure("error", step.name, op_of(step), "synchronize", line, stderr=output)
+            return replace(outcome, verdict="failed", failure=failure, retire=True)
+        if messages.fell_back(output):
+            checked = tuple(replace(one, verdict="cpu fallback") for one in outcome.checked)
+            return replace(outcome, verdict="cpu fallback", checked=checked)
+        return outcome
+
+    def close(self) -> None:
+        """Kills it. A worker that is stuck in the driver may outlast even that."""
+        if self._handle:
+            with contextlib.suppress(psutil.Error):
+                for process in *self._handle.children(recursive=True), self._handle:
+                    process.kill()
+            self._process.join(2)
+        self._connection.close()
+        self._progress.close()
+        self._output.close()
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _receive(self, program: Program, patience: Patience) -> Reply:
+        watch = None
+        try:
+            while not self._connection.poll(_POLL_SECONDS):
+                if self._stop.is_set():
+                    raise Stopped
+                if self._handle is None or not self._process.is_alive():
+                    return self._death(program)
+                if os.fstat(self._output.fileno()).st_size > _MOST_OUTPUT_BYTES:
+                    self._output.truncate(0)
+                watch = watch or StallWatch(self._handle, patience)
+                if watch.is_stuck(self._progress.read()):
+                    return self._hang(program, watch)
+            reply: Reply = unpack(self._connection.recv_bytes(), Reply)
+        except (EOFError, OSError, ValueError):
+            return self._death(program)
+        if watch:
+            self.slowest = max(self.slowest, watch.longest)
+        return reply
+
+    def _take_output(self, keep: bool = False) -> str:
+        size = os.fstat(self._output.fileno()).st_size
+        if not size:
+            return ""
+        self._output.seek(max(size - _TAIL_BYTES, 0))
+        tail = self._output.read(_TAIL_BYTES)
+        if not keep:
+            self._output.truncate(0)
+        return tail.decode(errors="replace").partition("\nExtension modules:")[0]
+
+    def _death(self, program: Program) -> Outcome:
+        self._process.join(5)
+        code, output = self._process.exitcode, self._take_output(keep=True)
+        if code is not None and platforms.killed_from_outside(code):
+            return Outcome(
+                "lost", reason=f"killed from outside ({platforms.exit_name(code)})", retire=True
+            )
+        meaning, saying = messages.meaning(output)
+        if meaning == "out of memory":
+            return Outcome("out of memory", reason=saying, retire=True)
+        how = "its pipe closed" if code is None else platforms.exit_name(code)
+        message = ": ".join(filter(None, (f"died of {how}", messages.telling_line(output))))
+        cause = saying if meaning == "missing binary" else ""
+        return self._ended(program, "crash", message, cause)
+
+    def _hang(self, program: Program, watch: StallWatch) -> Outcome:
+        assert self._handle
+        with contextlib.suppress(psutil.Error):
+            platforms.ask_for_stack(self._handle)
+            time.sleep(0.1)
+        return self._ended(program, "hang", watch.describe())
+
+    def _ended(self, program: Program, symptom: Symptom, message: str, cause: str = "") -> Outcome:
+        at = self._progress.read()
+        step = next((step for step in program.steps if step.name == at.step), None)
+        if program.steps and (step is None or at.phase in ("reference", "idle")):
+            return Outcome(
+                "lost", reason=f"outside the device: {message}", step=at.step, retire=True
+            )
+        name, op = (step.name, op_of(step)) if step else ("", "open")
+        failure = Failure(symptom, name, op, at.phase, message, at.backward, cause)
+        return Outcome("failed", failure, step=name, tries=at.attempt + 1, retire=True)

@@ -1,0 +1,199 @@
+"""Finds a fault's rule: vary one thing at a time, fit, and then test the fit on fresh cases."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fuzzer.program import edits
+from fuzzer.program.outcomes import Failure, Site
+from fuzzer.program.rules import CALLS, VALUE_FEATURES, Point, Rule
+from fuzzer.program.steps import FLOAT_TYPES, Action, Input, Loop, Program, label
+from fuzzer.triage import nearby, wording
+from fuzzer.triage.fit import Fit, fit
+from fuzzer.triage.trial import Spent, Trial
+
+_FRESH_POINTS = 60
+_ROUNDS = 5
+_CHEAP_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Explanation:
+    rule: Rule
+    points: list[Point]
+
+
+def explain(trial: Trial, site: Site, relatives: Sequence[Program]) -> Explanation:
+    return _Study(trial, site, relatives).run()
+
+
+def irrelevant_features(program: Program) -> list[str]:
+    """A shrunk case keeps a loop, or unusual values, only if they matter."""
+    ignored = [] if program.has_loop() else [CALLS]
+    if not nearby.unusual_inputs(program):
+        indices = any(
+            step.values.kind in ("integers", "distinct") and step.fixed_values
+            for step in program.inputs()
+        )
+        ignored += [name for name in VALUE_FEATURES if name != "max" or not indices]
+    return ignored
+
+
+def prerequisites(program: Program, failing: str) -> tuple[str, ...]:
+    """The steps that a shrunk case needs although the failing step doesn't use their results."""
+    feeding = {step.name for step in edits.only(program, failing).steps}
+    others = (step for step in program.steps if step.name not in feeding)
+    needed = (s for s in others if not isinstance(s, Input | Loop))
+    # Freed memory is dirty sooner or later without our help.
+    return tuple(sorted({label(s) for s in needed if not isinstance(s, Action) or s.op != "dirty"}))
+
+
+class _Study:
+    def __init__(self, trial: Trial, site: Site, relatives: Sequence[Program]) -> None:
+        self._trial, self._site = trial, site
+        self._base, self._step = trial.culprit.program, trial.culprit.failure.step
+        self._near = nearby.Neighbourhood(self._base, self._step, relatives, random.Random(0))
+        self._ignored = irrelevant_features(self._base)
+        self._points = [Point(site.kernel.features, self._base.sizes, True)]
+        self._sources: dict[int, tuple[Program, Failure]] = {}
+        self._fresh: list[Point] = []  # Drawn since the fit last changed.
+        self._costly = trial.culprit.failure.symptom == "hang"
+
+    def run(self) -> Explanation:
+        with contextlib.suppress(Spent):
+            self._one_at_a_time()
+        fitted = fit(self._points, self._ignored)
+        with contextlib.suppress(Spent):
+            for _ in range(_ROUNDS * _FRESH_POINTS):
+                if len(self._fresh) == _FRESH_POINTS:
+                    break
+                if point := self._probe(self._near.draw(), True, expected=fitted):
+                    fitted = self._absorb(point, fitted)
+        text = wording.describe(fitted.conditions, self._points, self._trial.culprit, self._site)
+        after = prerequisites(self._base, self._step)
+        rule = Rule(
+            self._site.kernel.name,
+            fitted.conditions,
+            after,
+            wording.with_history(text, after) if fitted.exact and len(self._points) > 3 else "",
+            wording.evidence(self._fresh, self._points),
+        )
+        return Explanation(rule, self._points)
+
+    def _absorb(self, point: Point, fitted: Fit) -> Fit:
+        if not fitted.contradicted_by(point):
+            self._points.append(point)
+            self._fresh.append(point)
+            return fitted
+        refitted = fit([*self._points, point], self._ignored)
+        if (
+            point.failed
+            and fitted.exact
+            and (not refitted.exact or refitted.cost > fitted.cost + 1.5)
+        ):
+            self._trial.on_other(*self._sources[id(point)])  # Another fault in the same kernel.
+            return fitted
+        self._points.append(point)
+        if refitted.exact:
+            self._fresh = []
+        else:
+            self._fresh.append(point)
+        return refitted
+
+    def _one_at_a_time(self) -> None:
+        base = self._base
+        names = sorted(base.sizes, key=lambda name: -base.sizes[name])
+        for name in names:
+            self._sizes(name, [base.sizes[name] - 1, base.sizes[name] // 2])
+        self._each(nearby.other_dtypes(base))
+        self._each(nearby.other_calls(base, self._step), edited=True)
+        for name in names:
+            self._upwards(name)
+        self._each(nearby.other_values(base))
+        self._scale_down()
+        self._each(itertools.islice(nearby.other_layouts(base), 2 if self._costly else None))
+
+    def _each(self, programs: Iterable[Program], edited: bool = False) -> None:
+        for program in programs:
+            if program != self._base:
+                self._record(program, edited)
+
+    def _record(self, program: Program, edited: bool = False) -> bool | None:
+        """Whether it fails, or None if that can't be told."""
+        if point := self._probe(program, edited):
+            self._points.append(point)
+        return point and point.failed
+
+    def _size(self, name: str, size: int) -> bool | None:
+        low, high = self._base.limits_of(name)
+        program = edits.with_sizes(self._base, {name: size})
+        if not max(low, 1) <= size <= high or program.cost() > 4 * self._near.most_cost:
+            return None
+        return self._record(program)
+
+    def _sizes(self, name: str, sizes: Iterable[int]) -> None:
+        for size in dict.fromkeys(sizes):
+            if size != self._base.sizes[name]:
+                self._size(name, size)
+
+    def _upwards(self, name: str) -> None:
+        """Look for a period, for round sizes that pass, and for the top of a band."""
+        size = self._base.sizes[name]
+        if self._costly:
+            self._sizes(name, [size + 1, size * 2] if size > 8 else [3])
+            return
+        if size <= 8:
+            self._sizes(name, [size + 1, size + 2, 8, 16, 33, 128, 257])
+            return
+        tiles = [2**power for power in range(min(size.bit_length(), 11) + 1)]
+        period = next((step for step in tiles if self._size(name, size + step)), None)
+        self._sizes(name, [-(-size // tile) * tile for tile in tiles] + [size + 3, size + 6])
+        if period is None:
+            return
+        self._sizes(name, [size + 3 * period, size + 5 * period, size - period])
+        inside, step = size + period, 2 * period
+        while (failed := self._size(name, size + step)) and step < 64 * size:
+            inside, step = size + step, step * (2 if step >= size // 4 else 4)
+        outside = size + step
+        while failed is False and outside - inside > period:
+            middle = inside + (outside - inside) // (2 * period) * period
+            inside, outside = (middle, outside) if self._size(name, middle) else (inside, middle)
+
+    def _scale_down(self) -> None:
+        for step in nearby.unusual_inputs(self._base):
+            if (step.dtype or self._base.dtype) in FLOAT_TYPES and step.values.kind != "nonfinite":
+                tiny = max(abs(step.values.low), abs(float(step.values.high))) < 1  # type: ignore[arg-type]
+                failing, passing = 0.0, 16.0 if tiny else -14.0  # Octaves.
+                for _ in range(11):
+                    middle = (failing + passing) / 2
+                    if self._record(nearby.scaled(self._base, step, 2**middle)):
+                        failing = middle
+                    else:
+                        passing = middle
+
+    def _probe(self, program: Program, edited: bool, expected: Fit | None = None) -> Point | None:
+        """Some values happen to hide a wrong result, so a surprising pass is tried with others."""
+        culprit = self._trial.culprit
+        for attempt in range(8):
+            outcome = self._trial.run(program, self._site.focus, edited and program.cost() < 2**22)
+            failed = culprit.matches(outcome.failure)
+            site = self._site.kernel
+            launches = [
+                kernel
+                for kernel in outcome.kernels
+                if (kernel.name, kernel.backward, kernel.by_oracle)
+                == (site.name, site.backward, site.by_oracle)
+            ]
+            if not launches or not (failed or outcome.verdict == "passed"):
+                return None
+            point = Point(launches[-1].features, program.sizes, failed)
+            if outcome.failure:
+                self._sources[id(point)] = program, outcome.failure
+            surprising = expected.contradicted_by(point) if expected else attempt < 3
+            cheap = outcome.seconds * outcome.tries < _CHEAP_SECONDS or attempt < 1
+            if failed or not culprit.silent or not surprising or not cheap:
+                break
+            program = edits.reseeded(program, 101)
+        return point

@@ -1,0 +1,62 @@
+"""Whether two failures are one fault."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fuzzer.program.outcomes import Site
+from fuzzer.program.rules import Point, Rule
+from fuzzer.triage.explain import irrelevant_features, prerequisites
+from fuzzer.triage.fit import fit
+from fuzzer.triage.trial import Culprit
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A shrunk case, with as much as is known of it so far."""
+
+    culprit: Culprit
+    site: Site | None
+    rule: Rule | None = None
+    points: Sequence[Point] = ()
+
+    @property
+    def ways(self) -> set[str]:
+        return {self.culprit.failure.way(), *self.culprit.ways}
+
+
+def same_fault(known: Fault, new: Fault) -> bool:
+    first, second = known.culprit.failure, new.culprit.failure
+    if first.cause or second.cause:
+        return first.cause == second.cause
+    if not known.ways & new.ways:
+        return False
+    if known.site is None or new.site is None:
+        return (first.op, first.backward) == (second.op, second.backward)
+    if known.site.kernel.name != new.site.kernel.name:
+        return False
+    if known.rule is None:
+        return known.site.kernel.features == new.site.kernel.features
+    return _inside(new, known.rule) or bool(
+        new.rule and (_inside(known, new.rule) or _one_rule(known, new))
+    )
+
+
+def _inside(fault: Fault, rule: Rule) -> bool:
+    assert fault.site
+    before = prerequisites(fault.culprit.program, fault.culprit.failure.step)
+    return set(rule.after) <= set(before) and rule.holds(fault.site.kernel.features)
+
+
+def _one_rule(first: Fault, second: Fault) -> bool:
+    """Both sets of points fit a rule that is no more complex than they need apart."""
+    assert first.rule and second.rule
+    if first.rule.after != second.rule.after or not first.points or not second.points:
+        return False
+    if not first.rule.text and not second.rule.text:
+        return True  # Nothing tells them apart.
+    ignored = set(irrelevant_features(first.culprit.program)) & set(
+        irrelevant_features(second.culprit.program)
+    )
+    together = fit([*first.points, *second.points], ignored)
+    most = max(len(first.rule.conditions), len(second.rule.conditions))
+    return together.exact and len(together.conditions) <= most

@@ -1,0 +1,189 @@
+"""Programs around a shrunk case: with one thing changed, or with many changed at random."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from fuzzer.program import edits
+from fuzzer.program.layouts import PLAIN, SIMPLE_LAYOUTS, Layout
+from fuzzer.program.sizes import Size, value_of
+from fuzzer.program.steps import (
+    FLOAT_TYPES,
+    INTEGER_TYPES,
+    Call,
+    Input,
+    Program,
+    TypeName,
+    Values,
+    plain_values,
+)
+from fuzzer.triage.changes import other_arguments
+
+
+def other_dtypes(program: Program) -> Iterator[Program]:
+    kind: Sequence[TypeName] = next(
+        (k for k in (FLOAT_TYPES, INTEGER_TYPES) if program.dtype in k), ()
+    )
+    for dtype in kind:
+        if dtype != program.dtype and (dtype != "float16" or _fits_half(program)):
+            yield replace(program, dtype=dtype)
+    for step in program.inputs():
+        if step.values.kind == "keep_mask":
+            yield edits.with_step(program, replace(step, dtype=None if step.dtype else "bool"))
+
+
+def _fits_half(program: Program) -> bool:
+    return all(abs(step.values.low) < 6e4 for step in program.inputs())
+
+
+def layouts_of(step: Input) -> list[Layout]:
+    """Expanding makes rows equal, which hides wrong numbers, so it is tried only where layout matters."""
+    expands = step.layout != PLAIN and not step.written
+    return [layout for layout in SIMPLE_LAYOUTS if expands or layout.expanded is None]
+
+
+def other_layouts(program: Program) -> Iterator[Program]:
+    for step in program.inputs()[-4:]:
+        for layout in layouts_of(step):
+            yield edits.with_step(program, replace(step, layout=layout))
+    for call in program.calls():
+        if call.backward:
+            for layout in SIMPLE_LAYOUTS[:-2]:
+                backward = replace(call.backward, layout=layout)
+                yield edits.with_step(program, replace(call, backward=backward))
+
+
+def other_calls(program: Program, name: str) -> Iterator[Program]:
+    call = program.step(name)
+    if isinstance(call, Call) and not program.deferred:
+        first = next((program.step(ref.name) for ref in call.operands()), None)
+        rank = len(first.shape or ()) if isinstance(first, Input | Call) else 0
+        for other in other_arguments(call, rank):
+            yield edits.with_step(program, other)
+
+
+def unusual_inputs(program: Program) -> list[Input]:
+    """After shrinking, these are the inputs whose values matter."""
+    return [
+        step
+        for step in program.inputs()
+        if not step.fixed_values
+        and replace(step.values, seed=0) != plain_values(step.dtype or program.dtype)
+    ]
+
+
+def scaled(program: Program, step: Input, factor: float, shift: float = 0) -> Program:
+    """`shift` moves the range by that many of its widths."""
+    values = step.values
+    assert not isinstance(values.high, Size)
+    ends = sorted(
+        (end + shift * (values.high - values.low)) * factor for end in (values.low, values.high)
+    )
+    low, high = (float(f"{end:.4g}") for end in ends)
+    kind = "uniform" if values.kind == "integers" else values.kind
+    return edits.with_step(program, replace(step, values=Values(kind, low, high, values.seed)))
+
+
+def other_values(program: Program) -> Iterator[Program]:
+    for step in unusual_inputs(program):
+        usual = plain_values(step.dtype or program.dtype)
+        yield edits.with_step(program, replace(step, values=usual))
+        if usual.kind == "uniform" and not isinstance(step.values.high, Size):
+            top = max(abs(step.values.low), abs(step.values.high))
+            for low, high in (0, 1), (-1, 0), (0.99, 1), (-1, -0.99), (-1, 1):
+                values = Values("uniform", low * top, high * top, step.values.seed)
+                yield edits.with_step(program, replace(step, values=values))
+    for step in program.inputs():
+        if step.values.kind == "integers" and isinstance(step.values.high, Size):
+            half = max(value_of(step.values.high, program.sizes) // 2, 1)
+            yield edits.with_step(program, replace(step, values=replace(step.values, high=half)))
+
+
+def transplanted(program: Program, relative: Program, name: str) -> Program:
+    """The case's sizes, dtype and inputs, in a call of another rank or with other arguments."""
+    old, new = program.step(name), relative.calls()[0]
+    assert isinstance(old, Call)
+    sizes = {
+        size: min(
+            max(program.sizes.get(size, 2), relative.limits_of(size)[0]),
+            relative.limits_of(size)[1],
+        )
+        for size in relative.sizes
+    }
+    known = {step.name: step for step in program.inputs()}
+    steps = []
+    for place, step in enumerate(relative.inputs()):
+        twin, usual = known.get(step.name), plain_values(step.dtype or program.dtype)
+        values = step.values if step.fixed_values else usual
+        if twin and not step.fixed_values and not twin.fixed_values and twin.dtype == step.dtype:
+            values = twin.values
+        layout = (
+            twin.layout
+            if twin and not (step.written and twin.layout.expanded is not None)
+            else PLAIN
+        )
+        steps.append(replace(step, values=replace(values, seed=place), layout=layout))
+    call = replace(new, name=name, autocast=old.autocast, attention=old.attention)
+    if old.backward:
+        operands = tuple(ref for ref in old.backward.operands if ref in call.operands())
+        call = replace(
+            call, backward=replace(old.backward, operands=operands) if operands else None
+        )
+    return Program((*steps, call), sizes, relative.limits, program.dtype)
+
+
+class Neighbourhood:
+    """Draws fresh cases on both sides of the edge."""
+
+    def __init__(
+        self, program: Program, step: str, relatives: Sequence[Program], rng: random.Random
+    ) -> None:
+        self._program, self._step, self._rng = program, step, rng
+        simple = len(program.calls()) == 1 and len(program.steps) == len(program.inputs()) + 1
+        self._relatives = [transplanted(program, one, step) for one in relatives] if simple else []
+        self.most_cost = max(2**19, 5 * program.cost())
+
+    def draw(self) -> Program:
+        rng, program = self._rng, self._program
+        if self._relatives and rng.random() < 0.35:
+            program = rng.choice(self._relatives)
+        program = self._resized(edits.reseeded(program, rng.randrange(1000)))
+        for step in program.inputs():
+            if rng.random() < 0.2:
+                program = edits.with_step(
+                    program, replace(step, layout=rng.choice(layouts_of(step)))
+                )
+        for step in unusual_inputs(program):
+            if (step.dtype or program.dtype) in FLOAT_TYPES:
+                factor = rng.choice((1, 1, 1, -1)) * 2 ** rng.uniform(-1.5, 1.5)
+                program = scaled(program, step, factor, rng.choice((0, 0, 0.5, -0.5)))
+        if rng.random() < 0.25:
+            program = rng.choice([program, *other_dtypes(program)])
+        return program
+
+    def _resized(self, program: Program) -> Program:
+        rng, base = self._rng, program.sizes
+        edges = [name for name, size in base.items() if size > 8]
+        moved = rng.choice(edges) if edges else None
+        for name in rng.sample(list(base), len(base)):
+            size = base[name]
+            if name == moved:
+                near = size + rng.randint(-4, 8)
+                tiles = size + rng.randint(-3, 8) * rng.choice((4, 16, 32, 64, 128))
+                far = int(size * 2 ** rng.uniform(-1, 2))
+                size = rng.choice((size, near, near, tiles, tiles, far, far // 32 * 32))
+            elif name not in edges:
+                size = rng.choice((size, size + rng.randint(0, 6), int(2 ** rng.uniform(0, 8))))
+            program = self._with_size(program, name, size)
+        others = [name for name in base if name not in edges and program.sizes[name] > base[name]]
+        if moved and others and rng.random() < 0.3:  # Keep a product at the edge instead.
+            other = rng.choice(others)
+            size = base[moved] * base[other] // program.sizes[other] + rng.randint(-1, 2)
+            program = self._with_size(program, moved, size)
+        return program
+
+    def _with_size(self, program: Program, name: str, size: int) -> Program:
+        low, high = program.limits_of(name)
+        resized = edits.with_sizes(program, {name: min(max(size, low, 1), high)})
+        return resized if resized.cost() <= self.most_cost else program

@@ -1,0 +1,176 @@
+"""Puts a rule into words, using the program's own names for sizes wherever they fit."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+
+from fuzzer.program.outcomes import Site
+from fuzzer.program.rules import CALLS, Condition, Point, read
+from fuzzer.program.steps import Call, Ref
+from fuzzer.triage.trial import Culprit
+
+_VERBS = {
+    "crash": "crashes",
+    "hang": "hangs",
+    "error": "raises",
+    "wrong": "wrong",
+    "overwrite": "overwrites memory",
+    "freeze": "freezes",
+}
+_LAYOUTS = {
+    "strided": ("is not contiguous", "is contiguous"),
+    "gapped": ("has gaps", "has no gaps"),
+    "offset": ("has a storage offset", "has no storage offset"),
+    "unaligned": ("is not 16-byte aligned", "is 16-byte aligned"),
+    "expanded": ("is expanded", "is not expanded"),
+    "permuted": ("is permuted", "is not permuted"),
+    "inner_stride": ("has a strided last axis", "has a dense last axis"),
+    "channels_last": ("is channels_last", "is not channels_last"),
+}
+_STATES = _LAYOUTS | {
+    "nonfinite": ("holds NaN or infinity", "is finite"),
+    "requires_grad": ("requires grad", "does not require grad"),
+}
+_PHRASES = {
+    "casts": ("the copy changes the dtype", "the copy keeps the dtype"),
+    "dim is last": ("dim is the last", "dim is not the last"),
+    "dim is first": ("dim is the first", "dim is not the first"),
+}
+_MEASURES = {
+    "numel": "{}.numel()",
+    "rank": "{}.dim()",
+    "bytes": "{}.nbytes",
+    "rows": "prod({}.shape[:-1])",
+    "batches": "prod({}.shape[:-2])",
+    "plane": "prod({}.shape[-2:])",
+    "slices": "{0}.numel() / {0}.shape[dim]",
+    "count": "len({})",
+    "total": "the elements in {}",
+    "max": "{}.max()",
+    "min": "{}.min()",
+    "magnitude": "{}.abs().max()",
+    "spread": "the range of a row of {}",
+}
+
+
+def describe(
+    conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit, site: Site
+) -> str:
+    """Such as "wrong when width > 128 and width % 4 == 0; any dtype and layout"."""
+    verb = _VERBS[culprit.failure.symptom]
+    if culprit.rate.failures < culprit.rate.tries:
+        verb = f"sometimes {verb}"
+    clauses = " and ".join(_clause(condition, points) for condition in conditions)
+    step = culprit.program.step(culprit.failure.step)
+    if isinstance(step, Call):  # A public call's arguments go by position; people know their names.
+        for place, arg in enumerate(step.args):
+            if isinstance(arg, Ref):
+                clauses = re.sub(rf"\barg{place}\b", arg.name, clauses)
+    text = f"{verb} when {clauses}" if clauses else f"{verb} in every case tried"
+    free = [
+        aspect
+        for aspect, endings in (("dtype", ("dtype",)), ("layout", tuple(_LAYOUTS)))
+        if not any(c.feature.endswith(endings) for c in conditions) and _varied(points, endings)
+    ]
+    return f"{text}; any {' and '.join(free)}" if free else text
+
+
+def with_history(text: str, after: Sequence[str]) -> str:
+    return f"after {' and '.join(after)}: {text}" if after else text
+
+
+def evidence(fresh: Sequence[Point], points: Sequence[Point]) -> str:
+    inside = sum(point.failed for point in fresh)
+    names = dict.fromkeys(name for point in points[:1] for name in point.sizes)
+    tried = {name: [p.sizes[name] for p in points if name in p.sizes] for name in names}
+    ranges = ", ".join(f"{name} {min(sizes)} to {max(sizes)}" for name, sizes in tried.items())
+    tested = (
+        f"then held on {len(fresh)} fresh ones ({inside} failing, {len(fresh) - inside} passing)"
+        if fresh
+        else "with no budget left for fresh ones"
+    )
+    return f"Fitted to {len(points) - len(fresh)} cases, {tested}. Tried: {ranges or 'one size'}."
+
+
+def _varied(points: Sequence[Point], endings: tuple[str, ...]) -> bool:
+    failing = [point.features for point in points if point.failed]
+    names = [name for name in failing[0] if name.endswith(endings)]
+    return any(len({features.get(name) for features in failing} - {None}) > 1 for name in names)
+
+
+def _clause(condition: Condition, points: Sequence[Point]) -> str:
+    feature, values = condition.feature, condition.values
+    owner, _, ending = feature.rpartition(".")
+    if len(values) == 1 and isinstance(values[0], bool):
+        if feature in _PHRASES:
+            return _PHRASES[feature][not values[0]]
+        if ending in _STATES:
+            return f"{owner} {_STATES[ending][not values[0]]}"
+    if values in ((None,), ("given",)):
+        return f"{feature} is given" if values[0] else f"there is no {owner or feature}"
+    if ending == "dtype":
+        same = all(p.features.get(feature) == _first_dtype(p) for p in points)
+        return f"{'dtype' if same else owner} is {' or '.join(map(str, values))}"
+    if " - " in feature:
+        first, second = (_term(part, points) for part in feature.split(" - "))
+        return f"{first} {_sign(condition)} {second}"
+    term = _term(feature, points)
+    if condition.modulus:
+        term = f"({term}) % {condition.modulus}" if " " in term else f"{term} % {condition.modulus}"
+    about = "about " if condition.needs_values() and isinstance(values[0], float) else ""
+    return f"{term} {_sign(condition)} {about}{' or '.join(map(repr, values))}"
+
+
+def _sign(condition: Condition) -> str:
+    return {"in": "==", "not in": "!="}.get(condition.test, condition.test)
+
+
+def _first_dtype(point: Point) -> object:
+    return next((v for name, v in point.features.items() if name.endswith(".dtype")), None)
+
+
+def _term(feature: str, points: Sequence[Point]) -> str:
+    if feature == CALLS:
+        return "such calls in one process"
+    if named := size_names(feature, points):
+        return " * ".join(named)
+    if " * " in feature:
+        return " * ".join(_term(part, points) for part in feature.split(" * "))
+    owner, _, ending = feature.rpartition(".")
+    return _MEASURES[ending].format(owner) if ending in _MEASURES else feature
+
+
+def size_names(feature: str, points: Sequence[Point]) -> tuple[str, ...]:
+    """The named sizes whose product the feature is, in every case shaped like the shrunk one."""
+    first = points[0]
+    if feature.endswith((".max", ".rank")):
+        return ()
+    alike = [
+        point
+        for point in points
+        if point.sizes.keys() == first.sizes.keys() and read(point.features, feature) is not None
+    ]
+    for count in range(1, 5):
+        for names in itertools.combinations(first.sizes, count):
+            agree = sum(
+                read(point.features, feature) == math.prod(point.sizes[name] for name in names)
+                for point in alike
+            )
+            # A few cases had `dim` or another argument changed, which moves the names.
+            if agree >= 0.93 * len(alike) and _needs_all(feature, names, alike):
+                return names
+    return ()
+
+
+def _needs_all(feature: str, names: tuple[str, ...], points: Sequence[Point]) -> bool:
+    """No other size moves the feature, in cases that differ from the first by that size alone."""
+    first = points[0]
+    for point in points:
+        changed = [name for name, size in point.sizes.items() if size != first.sizes[name]]
+        if len(changed) == 1 and changed[0] not in names:
+            ratio = point.sizes[changed[0]] / max(first.sizes[changed[0]], 1)
+            value, start = read(point.features, feature), read(first.features, feature)
+            if isinstance(start, int) and value == start * ratio:
+                return False
+    return True

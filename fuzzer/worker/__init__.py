@@ -1,0 +1,1 @@
+"""All that touches a device. It runs only in disposable processes."""

@@ -1,0 +1,361 @@
+"""Runs one program on the device, and judges each step on the inputs that it really had."""
+
+import math
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from fuzzer.ops import recipes
+from fuzzer.ops.table import OPS
+from fuzzer.program import messages
+from fuzzer.program.layouts import PLAIN
+from fuzzer.program.outcomes import Checked, Failure, Mismatch, Outcome, Request, Symptom, Verdict
+from fuzzer.program.progress import Progress
+from fuzzer.program.sizes import Size, shape_of, value_of
+from fuzzer.program.steps import HOST, Action, Call, Input, Program, Ref, Step, Values, op_of
+from fuzzer.worker import calls, kernels, oracle
+from fuzzer.worker.device import Device
+from fuzzer.worker.memory import Memory
+from fuzzer.worker.reference import Reference
+from fuzzer.worker.watch import Avoided, Watch
+
+_BASIC_ELEMENTS = 2**14  # Above this, a refusal may be a documented size limit.
+
+
+class _Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Execution:
+    def __init__(self, request: Request, device: Device, watch: Watch, progress: Progress) -> None:
+        self._request, self._program = request, request.program
+        self._device, self._watch, self._progress = device, watch, progress
+        self._memory = Memory(self._download)
+        self._checked: list[Checked] = []
+        self._made: dict[str, Tensor] = {}
+        self._postponed: dict[str, Callable[[], None]] = {}
+        self._step: Step = Action("nothing", "synchronize")
+        self._reference: Reference | None = None
+        self._used = {ref.name for call in self._program.calls() for ref in call.operands()}
+
+    def run(self) -> Outcome:
+        try:
+            self._run_steps()
+        except _Failed as failed:
+            return self._ended("failed", failure=failed.failure)
+        except Avoided as avoided:
+            return replace(self._ended("avoided", avoided.finding), retire=avoided.retire)
+        except Exception as error:
+            return self._classify(error)
+        finally:
+            self._postponed.clear()  # They refer to this object, and would keep tensors alive.
+            del self._memory
+        doubtful = any(checked.verdict == "inconclusive" for checked in self._checked)
+        return Outcome("inconclusive" if doubtful else "passed", checked=tuple(self._checked))
+
+    def _run_steps(self) -> None:
+        for count, steps in self._program.segments():
+            for _ in range(value_of(count, self._program.sizes)):
+                for step in steps:
+                    self._begin(step)
+                    self._watch.begin(step)
+                    if isinstance(step, Input):
+                        self._upload(step)
+                    elif isinstance(step, Call):
+                        self._call(step)
+                    elif isinstance(step, Action):
+                        self._act(step)
+        self._synchronize()
+        for check in self._postponed.values():
+            check()
+        if len(self._program.calls()) > 1 or self._program.deferred or self._bystanders():
+            self._check_unchanged(self._memory.refs())
+
+    def _bystanders(self) -> bool:
+        return any(step.name not in self._used for step in self._program.inputs())
+
+    def _begin(self, step: Step) -> None:
+        self._step, self._reference = step, None
+        self._progress.step, self._progress.backward = step.name, False
+
+    def _synchronize(self) -> None:
+        self._progress.enter("synchronize")
+        self._device.synchronize()
+
+    def _download(self, tensor: Tensor) -> Tensor:
+        self._progress.enter("download")
+        flat = recipes.storage(tensor)
+        with self._watch.launch(*kernels.transfer(flat, calls.HOST, flat.dtype, False), True):
+            host = flat.to(calls.HOST, copy=True)
+        self._progress.enter("reference")
+        return host
+
+    def _to_device(self, host: Tensor, plain: bool, non_blocking: bool = False) -> Tensor:
+        source = host if plain else recipes.storage(host)
+        self._progress.enter("upload")
+        device = self._device.torch
+        with self._watch.launch(*kernels.transfer(source, device, host.dtype, non_blocking), True):
+            moved = source.to(device, non_blocking=non_blocking, copy=True)
+        return (
+            moved if plain else moved.as_strided(host.shape, host.stride(), host.storage_offset())
+        )
+
+    def _upload(self, step: Input) -> None:
+        self._progress.enter("reference")
+        if step.name not in self._made:  # A loop makes each input once.
+            shape = shape_of(step.shape, self._program.sizes)
+            dtype = getattr(torch, step.dtype or self._program.dtype)
+            made = calls.make(step.values, step.layout, shape, dtype, self._program.sizes)
+            self._made[step.name] = (
+                _pinned(made) if step.pinned and not self._device.is_host else made
+            )
+        host, plain = self._made[step.name], step.layout == PLAIN
+        if step.on_host:
+            self._memory.keep(step.name, [host])
+            self._memory.expect(host, recipes.storage(host).clone())
+            return
+        tensor = self._to_device(host, plain, step.non_blocking)
+        self._memory.keep(step.name, [tensor])
+        self._memory.expect(tensor, recipes.storage(host))
+        if (self._request.careful or step.name not in self._used) and not self._program.deferred:
+            self._synchronize()
+            self._check_unchanged([Ref(step.name)])
+
+    def _act(self, step: Action) -> None:
+        self._progress.enter("synchronize" if step.op == "synchronize" else "kernel")
+        if step.op == "synchronize":
+            self._device.synchronize()
+        elif step.op == "empty_cache":
+            self._device.empty_cache()
+        elif step.target:
+            self._memory.free(step.target.name)
+        else:
+            count = value_of(step.elements, self._program.sizes)
+            torch.full((count,), math.nan, device=self._device.torch)
+
+    def _call(self, call: Call) -> None:
+        operands = {ref: self._memory[ref] for ref in call.operands()}
+        if self._program.deferred:
+            results = self._forward(call, operands)[0]
+            self._postponed[call.name] = partial(self._judge_later, call, operands, results)
+            return
+        self._refer(call, operands)
+        leaves = calls.with_leaves(call, operands)
+        results, binding = self._forward(call, leaves)
+        self._synchronize()
+        for tensor in binding.written(call):
+            self._memory.accept_write(tensor)
+        watched = self._memory.refs() if self._request.careful else call.operands()
+        self._check_unchanged(watched)
+        self._judge(call, results)
+        if call.backward and self._same_picks(results):
+            gradients = self._backward(call, leaves, results[0], binding)
+            self._check_unchanged(watched)
+            self._judge(call, gradients)
+            self._memory.forget_unnamed()
+
+    def _judge_later(self, call: Call, operands: calls.Operands, results: list[Tensor]) -> None:
+        self._begin(call)
+        self._refer(call, operands)
+        self._judge(call, results)
+
+    def _refer(self, call: Call, operands: calls.Operands) -> None:
+        """Before the device runs a call: a bad index would imitate a device fault."""
+        hosts = {ref: self._memory.host(tensor) for ref, tensor in operands.items()}
+        self._progress.enter("reference")
+        computed = (t for ref, t in hosts.items() if ref.name not in self._made)
+        if self._request.judge and all(t.isfinite().all() for t in computed):
+            self._reference = Reference(call, self._program, hosts, self._device.is_host)
+
+    def _forward(self, call: Call, operands: calls.Operands) -> tuple[list[Tensor], calls.Binding]:
+        function = calls.resolve(call.op)
+        binding = calls.Binding.of(call, self._program, operands, self._device.torch, widen=False)
+        self._progress.enter("kernel")
+        with (
+            calls.modes(call, self._device.type),
+            self._watch.call(call.op, binding.named(), False),
+        ):
+            if call.tiles:
+                results = binding.run_tiled(function, value_of(call.tiles, self._program.sizes))
+            else:
+                results = binding.run(call, function)
+        self._memory.keep(call.name, results)
+        return results, binding
+
+    def _same_picks(self, results: list[Tensor]) -> bool:
+        """The gradient follows the indices, so after another choice among ties it must differ."""
+        reference = self._reference
+        if reference is None or not reference.op.picks:
+            return True
+        return torch.equal(self._memory.host(results[-1]), reference.expected[-1])
+
+    def _backward(
+        self, call: Call, leaves: calls.Operands, result: Tensor, binding: calls.Binding
+    ) -> list[Tensor]:
+        assert call.backward
+        self._progress.backward = True
+        self._progress.enter("reference")
+        values, layout = call.backward.values, call.backward.layout
+        host = calls.make(values, layout, tuple(result.shape), result.dtype, self._program.sizes)
+        if self._reference:
+            self._reference.differentiate(host)
+        gradient = self._to_device(host, layout == PLAIN)
+        self._progress.enter("backward")
+        named = binding.named()
+        named |= {
+            f"{k}.requires_grad": t.requires_grad for k, t in named.items() if torch.is_tensor(t)
+        }
+        with self._watch.call(call.op, named | {"gradient": gradient}, True):
+            found = calls.gradients(call, leaves, result, gradient)
+        self._synchronize()
+        return found
+
+    def _judge(self, call: Call, results: list[Tensor]) -> None:
+        got = [self._memory.host(tensor) for tensor in results]
+        self._progress.enter("reference")
+        if self._reference is None:
+            self._count("unjudged")
+            return
+        nan_defined = any(
+            isinstance(step := self._program.step(ref.name), Input)
+            and step.values.kind == "nonfinite"
+            for ref in call.operands()
+        )
+        judgement = oracle.judge(got, self._reference, self._device, nan_defined)
+        if not isinstance(judgement, Mismatch):
+            self._count(
+                judgement, max(t.numel() for t in (*got, *self._reference.operands.values()))
+            )
+            return
+        if judgement.shape == got[judgement.result].shape and judgement.worst:
+            self._check_download(results[judgement.result], got[judgement.result], judgement.worst)
+        self._progress.enter("backward" if self._progress.backward else "kernel")
+        self._fail("wrong", judgement)
+
+    def _check_unchanged(self, refs: list[Ref]) -> None:
+        if (changed := self._memory.changed(refs)) is None:
+            return
+        ref, now, wrong = changed
+        mismatch = oracle.describe(0, now, self._memory.flat(self._memory[ref]), wrong)
+        self._check_download(recipes.storage(self._memory[ref]), now, mismatch.worst)
+        if ref.name == self._step.name:
+            self._progress.enter("upload")
+            self._fail("wrong", replace(mismatch, victim=ref))
+        self._progress.enter("backward" if self._progress.backward else "kernel")
+        self._fail("overwrite", replace(mismatch, victim=ref))
+
+    def _check_download(self, tensor: Tensor, host: Tensor, index: tuple[int, ...]) -> None:
+        """Read a wrong element again by another way, to see whether it went wrong in transit."""
+        if tensor.device.type == "cpu":
+            return
+        self._progress.enter("download")
+        again, first = tensor.detach()[index].item(), host[index].item()
+        if again != first and not (math.isnan(again) and math.isnan(first)):
+            raise _Failed(
+                self._failure("wrong", f"{again} on the device arrived as {first}", tensor)
+            )
+
+    def _fail(self, symptom: Symptom, mismatch: Mismatch) -> NoReturn:
+        where = f" at {list(mismatch.worst)}" if mismatch.worst else ""
+        message = f"got {mismatch.got}, expected {mismatch.expected}{where}"
+        raise _Failed(replace(self._failure(symptom, message), mismatch=mismatch))
+
+    def _failure(self, symptom: Symptom, message: str, in_transit: Tensor | None = None) -> Failure:
+        progress, step = self._progress, self._step
+        instead = None if in_transit is None else _download_alone(recipes.storage(in_transit))
+        return Failure(
+            symptom, step.name, op_of(step), progress.phase, message, progress.backward,
+            instead=instead,
+        )  # fmt: skip
+
+    def _count(self, verdict: Verdict, elements: int = 0) -> None:
+        if isinstance(self._step, Call):
+            op = f"{self._step.op} backward" if self._progress.backward else self._step.op
+        elif verdict in ("unsupported", "out of memory"):
+            op = op_of(self._step)
+        else:
+            return
+        self._checked.append(Checked(op, self._program.dtype, verdict, elements))
+
+    def _ended(self, verdict: Verdict, reason: str = "", failure: Failure | None = None) -> Outcome:
+        self._count(verdict)
+        retire = failure is not None and failure.symptom == "error"
+        return Outcome(
+            verdict, failure, tuple(self._checked), reason, self._step.name, retire=retire
+        )
+
+    def _classify(self, error: Exception) -> Outcome:
+        text = f"{type(error).__name__}: {error}".strip()[:2000]
+        meaning, saying = messages.meaning(text)
+        reason = text.partition("\n")[0][:200]
+        if meaning == "out of memory":
+            return replace(self._ended("out of memory", reason), retire=not self._recovers())
+        if self._progress.phase == "reference":
+            return self._ended("unsupported" if meaning == "unsupported" else "invalid", reason)
+        failure = self._failure("error", text)
+        if meaning == "missing binary":
+            failure = replace(failure, cause=saying)
+        elif meaning == "unsupported":
+            if not self._is_basic():
+                return self._ended("unsupported", reason)
+            failure = replace(failure, cause=failure.way())
+        elif meaning == "layout" or (meaning is None and not self._cpu_accepts()):
+            return self._ended("invalid", reason)
+        traceback.print_exc(limit=-3)
+        return self._ended("failed", failure=failure)
+
+    def _recovers(self) -> bool:
+        try:
+            self._device.empty_cache()
+        except Exception:
+            return False
+        return True
+
+    def _is_basic(self) -> bool:
+        step, program = self._step, self._program
+        if not isinstance(step, Call) or not OPS[step.op].basic or step.autocast:
+            return False
+        plain = all(i.dtype is None and i.layout == PLAIN for i in program.inputs())
+        return (
+            plain
+            and program.dtype == "float32"
+            and not step.kwargs.get("dtype")
+            and not self._progress.backward
+            and all(program.sizes.values())
+            and program.elements() <= _BASIC_ELEMENTS
+        )
+
+    def _cpu_accepts(self) -> bool:
+        if self._reference is None:
+            unchecked = not self._request.judge or self._program.deferred
+            return unchecked or not isinstance(self._step, Call)
+        self._progress.enter("reference")
+        try:
+            with calls.modes(replace(self._reference.call, attention=None), "cpu"):
+                self._reference.at_working_precision()
+        except Exception as error:
+            return messages.meaning(f"{type(error).__name__}: {error}")[0] == "unsupported"
+        return True
+
+
+def _pinned(host: Tensor) -> Tensor:
+    try:
+        base = recipes.storage(host).pin_memory()
+    except RuntimeError as error:
+        if messages.meaning(str(error))[0] is None:
+            raise NotImplementedError(f"pinned memory: {error}") from None
+        raise
+    return base.as_strided(host.shape, host.stride(), host.storage_offset())
+
+
+def _download_alone(flat: Tensor) -> Program:
+    dtype = str(flat.dtype).removeprefix("torch.")
+    values = Values() if flat.is_floating_point() else Values("integers", 0, 2)
+    steps = Input("x", (Size("elements"),), values=values), Call("y", "Tensor.to", (Ref("x"), HOST))
+    return Program(steps, {"elements": len(flat)}, dtype=dtype)  # type: ignore[arg-type]

@@ -1,0 +1,14 @@
+"""What the forkserver loads. Imports only: an op or a device query would poison every fork."""
+
+import gc
+import importlib
+import warnings
+
+from fuzzer import platforms
+
+platforms.die_with_parent()
+warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+# The last two are what torch imports lazily in a first backward pass or attention call.
+for _name in "fuzzer.worker.serve", "torch.fx.experimental.symbolic_shapes", "torch.nn.attention":
+    importlib.import_module(_name)
+gc.freeze()  # Or each worker's first collection copies every page.

@@ -1,0 +1,183 @@
+"""A call's true answer in float64, and how far rounding alone could move it."""
+
+import contextlib
+import functools
+import math
+import random
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuzzer.ops import formulas, recipes
+from fuzzer.ops.table import OPS
+from fuzzer.program.steps import Call, Program
+from fuzzer.worker.calls import HOST, Binding, Operands, gradients, resolve, with_leaves
+from fuzzer.worker.kernels import Interceptor
+
+# Kernels that only move or select values, and so round nothing.
+_NEVER_ROUND = re.compile(
+    "max|min$|median|sort|topk|kth|clamp|where|clone|copy|view|cat|stack|neg|abs|sgn"
+    "|sign|ones|zeros|full|empty|scalar|fill|relu$|gather|index_select|detach"
+)
+# Kernels that add to 1 and then take it away, so that their error doesn't shrink with the result.
+_THROUGH_ONE = re.compile(
+    "log_softmax$|logsumexp|logcumsumexp$|logaddexp$|log_sigmoid|softplus|^c?elu|cross_entropy|erfc"
+)
+_POOL = 16381
+
+
+@functools.cache
+def _noise_pool() -> Tensor:
+    return torch.rand(2 * _POOL, dtype=torch.float64, generator=torch.Generator()) * 2 - 1
+
+
+class Rounding(Interceptor):
+    """Moves every intermediate of a float64 computation by up to one roundoff, at random."""
+
+    def __init__(self, roundoff: float, floor: float) -> None:
+        super().__init__()
+        self._roundoff, self._floor = roundoff, floor
+        self._random = random.Random(0)  # The same case always gets the same verdict.
+        self.largest = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if func.is_view or func._schema.is_mutable or not isinstance(result, Tensor):
+            return result
+        if _NEVER_ROUND.search(name.replace("softmax", "")):
+            return result
+        return self.shake(result, self._roundoff if _THROUGH_ONE.search(name) else 0)
+
+    def shake(self, tensor: Tensor, absolute: float = 0) -> Tensor:
+        if not tensor.is_floating_point() or not tensor.numel():
+            return tensor
+        size = tensor.abs()
+        self.largest = max(self.largest, size.nan_to_num(0, 0).max().item())
+        start, count = self._random.randrange(_POOL), tensor.numel()
+        noise = _noise_pool()[start : start + min(count, _POOL)]
+        noise = noise.repeat(count // _POOL + 1)[:count].view(tensor.shape)
+        moved = (size * (1 + self._roundoff * noise)).add_(noise, alpha=self._floor).clamp_(min=0)
+        moved = moved.masked_fill_(size == 0, 0).copysign_(tensor).add_(noise, alpha=absolute)
+        return torch.empty_like(tensor).copy_(moved)
+
+
+class Reference:
+    """Computes on contiguous copies, because the CPU has layout bugs in float64 too."""
+
+    def __init__(self, call: Call, program: Program, operands: Operands, by_formula: bool) -> None:
+        self.call, self.program, self.operands = call, program, operands
+        self.op = OPS[call.op]
+        self.by_formula = self.op.formula is not None and (by_formula or self.op.unfused)
+        self.gradient: Tensor | None = None
+        self._leaves, self._results = self._forward(recipes.exact, self._function())
+        self.expected = [result.detach() for result in self._results]
+
+    def differentiate(self, gradient: Tensor) -> None:
+        """From here on, `expected` and each rerun give the gradients."""
+        self.gradient = gradient
+        try:
+            self.expected = self._finish(self._leaves, self._results, recipes.exact)
+        except RuntimeError:  # The CPU's own backward pass refuses some valid calls.
+            if self.by_formula or not self.op.formula:
+                raise
+            self.prefer_formula()
+
+    def prefer_formula(self) -> None:
+        if self.op.formula and not self.by_formula:
+            self.by_formula = True
+            self.expected = self.rerun(recipes.exact)
+
+    def rounded(self, rounding: Rounding) -> list[Tensor]:
+        def prepare(tensor: Tensor) -> Tensor:
+            return rounding.shake(recipes.exact(tensor))
+
+        return self.rerun(prepare, mode=rounding)
+
+    def most_terms(self) -> float:
+        """For a scatter, which is linear: how many values land on the busiest element."""
+
+        def ones(tensor: Tensor) -> Tensor:
+            plain = recipes.exact(tensor)
+            return plain.fill_(1) if plain.is_floating_point() else plain
+
+        return max((t.abs().max().item() for t in self.rerun(ones) if t.numel()), default=1)
+
+    def at_working_precision(self) -> list[Tensor]:
+        """What the CPU's own kernel gives for the device's dtypes."""
+
+        def plain(tensor: Tensor) -> Tensor:
+            return tensor.clone(memory_format=torch.contiguous_format)
+
+        leaves, results = self._forward(plain, resolve(self.call.op), widen=False)
+        return self._finish(leaves, results, plain)
+
+    def largest_operand(self) -> float:
+        sizes = (
+            t.double().abs().nan_to_num(0, 0).max() for t in self.operands.values() if t.numel()
+        )
+        return float(max(sizes, default=0))
+
+    def terms(self, result: Tensor, work: int) -> int:
+        """At most how many values are summed into one element of this result."""
+        tensors = [*self.operands.values(), *self._results]
+        count, largest = max(result.numel(), 1), max(t.numel() for t in tensors)
+        if work:
+            return max(work, largest) // count + 1
+        if self.op.reach == "element":
+            return largest // count
+        if self.op.reach == "axis":
+            return max(largest // count, *(n for t in tensors for n in (1, *t.shape)))
+        return largest
+
+    def _function(self) -> Callable[..., Any]:
+        resolve(self.call.op)  # Even with a formula, this torch must have the op.
+        if self.by_formula and self.op.formula:
+            return getattr(formulas, self.op.formula)  # type: ignore[no-any-return]
+        return resolve(self.call.op)
+
+    def rerun(
+        self,
+        prepare: Callable[[Tensor], Tensor],
+        function: Callable[..., Any] | None = None,
+        mode: Rounding | None = None,
+    ) -> list[Tensor]:
+        leaves, results = self._forward(prepare, function or self._function(), mode)
+        return self._finish(leaves, results, prepare, mode)
+
+    def _forward(
+        self,
+        prepare: Callable[[Tensor], Tensor],
+        function: Callable[..., Any],
+        mode: Rounding | None = None,
+        widen: bool = True,
+    ) -> tuple[Operands, list[Tensor]]:
+        leaves = with_leaves(self.call, {ref: prepare(t) for ref, t in self.operands.items()})
+        binding = Binding.of(self.call, self.program, leaves, HOST, widen and not self.op.exact)
+        with mode or contextlib.nullcontext():
+            results = binding.run(self.call, function)
+        return leaves, results * 3 if self.call.tiles else results
+
+    def _finish(
+        self,
+        leaves: Operands,
+        results: list[Tensor],
+        prepare: Callable[[Tensor], Tensor],
+        mode: Rounding | None = None,
+    ) -> list[Tensor]:
+        if self.gradient is None:
+            return [result.detach() for result in results]
+        gradient = prepare(self.gradient).to(results[0].dtype)
+        with mode or contextlib.nullcontext():
+            return gradients(self.call, leaves, results[0], gradient)
+
+
+def root_mean_square(tensor: Tensor) -> float:
+    """Of the finite elements."""
+    norm = torch.linalg.vector_norm(tensor).item()
+    if not math.isfinite(norm):
+        norm = torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0).clamp_(-1e38, 1e38)).item()
+    return float(norm / math.sqrt(max(tensor.numel(), 1)))

@@ -1,0 +1,61 @@
+"""A worker's life: open the device, then answer requests until the pipe closes."""
+
+import contextlib
+import runpy
+import time
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from fuzzer.program.codec import pack, unpack
+from fuzzer.program.outcomes import Launch, Outcome, Refusal, Reply, Request, WorkerSettings
+from fuzzer.program.progress import Progress
+from fuzzer.worker.device import Device, apply_flags
+from fuzzer.worker.execute import Execution
+from fuzzer.worker.watch import Watch
+
+_MEMORY_SECONDS = 2
+
+
+def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None:
+    def send(reply: Reply) -> None:
+        connection.send_bytes(pack(reply))
+
+    torch.set_num_threads(settings.threads)
+    doing = f"the set-up file {settings.setup} failed"
+    try:
+        apply_flags(settings.flags)
+        if settings.setup:
+            runpy.run_path(settings.setup, run_name="setup")
+        doing = f"cannot open {settings.device or 'the GPU'}"
+        progress.enter("open")
+        device = Device(settings.device)
+        send(device.stack())
+    except (Exception, SystemExit) as error:
+        send(Refusal(f"{doing}: {type(error).__name__}: {error}", progress.phase == "open"))
+        return
+    watch = Watch(device, report=lambda kernel: send(Launch(kernel)))
+    asked_at = time.monotonic()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            outcome = _answer(unpack(connection.recv_bytes(), Request), device, watch, progress)
+            if outcome.verdict == "out of memory" or time.monotonic() - asked_at > _MEMORY_SECONDS:
+                outcome, asked_at = (
+                    replace(outcome, free_memory=device.free_memory()),
+                    time.monotonic(),
+                )
+            progress.enter("idle")
+            send(outcome)
+
+
+def _answer(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:
+    watch.prepare(request)
+    started = time.monotonic()
+    for attempt in range(request.tries):
+        progress.attempt = attempt
+        outcome = Execution(request, device, watch, progress).run()
+        seconds = time.monotonic() - started
+        if outcome.verdict not in ("passed", "inconclusive") or 0 < request.seconds < seconds:
+            break
+    return replace(outcome, seconds=seconds / (attempt + 1), tries=attempt + 1)

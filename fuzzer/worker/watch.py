@@ -1,0 +1,163 @@
+"""Sees kernels before they launch: to steer around known faults, and to name a new one's kernel."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from fuzzer.ops import recipes
+from fuzzer.program.outcomes import Avoid, Focus, Request
+from fuzzer.program.rules import CALLS, Kernel
+from fuzzer.program.steps import Action, Step, label
+from fuzzer.worker import kernels
+from fuzzer.worker.device import Device
+from fuzzer.worker.features import features_of
+from fuzzer.worker.memory import viewed_like
+
+
+class Avoided(Exception):
+    def __init__(self, finding: str, retire: bool = False) -> None:
+        self.finding, self.retire = finding, retire
+
+
+class Watch(kernels.Interceptor):
+    def __init__(self, device: Device, report: Callable[[Kernel], None]) -> None:
+        super().__init__()
+        self._device, self._report = device, report
+        self._avoid: dict[str, list[Avoid]] = {}
+        self._exposure: Counter[str] = Counter()  # Calls towards each cumulative fault.
+        self._actions_since: dict[str, set[str]] = {}  # Since each kernel last launched.
+        self._earlier_steps: set[str] = set()
+        self._launches: Counter[str] = Counter()
+        self._launches_in_step: Counter[str] = Counter()
+        self._focus: Focus | None = None
+        self._focused = self._backward = self._deferred = False
+        self._step_label = ""
+
+    def prepare(self, request: Request) -> None:
+        self._focus, self._deferred = request.focus, request.program.deferred
+        self._launches.clear()
+        self._earlier_steps, self._step_label = set(), ""
+        if request.avoid is not None:
+            self._avoid = {}
+            for avoid in request.avoid:
+                self._avoid.setdefault(avoid.rule.kernel, []).append(avoid)
+                self._actions_since.setdefault(avoid.rule.kernel, set())
+
+    def begin(self, step: Step) -> None:
+        self._earlier_steps.add(self._step_label)
+        self._step_label, self._backward = label(step), False
+        self._focused = self._focus is not None and self._focus.step == step.name
+        if isinstance(step, Action):
+            for actions in self._actions_since.values():
+                actions.add(step.op)
+
+    @contextlib.contextmanager
+    def call(self, op: str, named: dict[str, Any], backward: bool) -> Iterator[None]:
+        """Around a public call, or its backward pass."""
+        self._backward = backward
+        self._launches_in_step.clear()
+        if self._focus:
+            inside = self._focused and self._focus.inside
+        else:
+            known = (avoid for found in self._avoid.values() for avoid in found)
+            inside = any(avoid.ops is None or op in avoid.ops for avoid in known)
+        with self.launch(f"{op} backward" if backward else op, named):
+            with self if inside else contextlib.nullcontext():
+                yield
+
+    @contextlib.contextmanager
+    def launch(self, name: str, named: dict[str, Any], by_oracle: bool = False) -> Iterator[None]:
+        """Around one kernel. A silent fault's kernel still runs, lest it hide a fatal one."""
+        struck = self._steer(name, named)
+        if self._focused:
+            self._launches[name] += 1
+            features = features_of(named, values=not self._deferred and not by_oracle)
+            features[CALLS] = self._launches[name]
+            self._report(Kernel(name, features, self._backward, by_oracle))
+        yield
+        if struck or (self._focused and not self._deferred):
+            self._device.synchronize()
+        if struck:
+            raise Avoided(struck.finding)
+
+    def _steer(self, name: str, named: dict[str, Any]) -> Avoid | None:
+        if name not in self._avoid:
+            return None
+        before = self._earlier_steps | self._actions_since[name]
+        features, struck = features_of(named, values=False), None
+        for avoid in self._avoid[name]:
+            conditions = [c for c in avoid.rule.conditions if c.feature != CALLS]
+            cheap = [c for c in conditions if not c.needs_values()]
+            if not before.issuperset(avoid.rule.after) or not all(c.holds(features) for c in cheap):
+                continue
+            if len(cheap) < len(conditions):
+                features = features_of(named, values=True)
+                if not all(condition.holds(features) for condition in conditions):
+                    continue
+            if len(conditions) < len(avoid.rule.conditions):
+                self._exposure[avoid.finding] += 1
+                if avoid.rule.holds(features | {CALLS: self._exposure[avoid.finding]}):
+                    raise Avoided(avoid.finding, retire=True)
+            elif avoid.fatal:
+                raise Avoided(avoid.finding)
+            else:
+                struck = avoid
+        self._actions_since[name].clear()
+        return struck
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not kernels.launches_kernel(func):
+            return func(*args, **kwargs)
+        if kernels.is_wrapper(func, self._device.type):
+            # Not every inner call survives the trip through Python. A real error recurs below.
+            with contextlib.suppress(RuntimeError, TypeError), self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        name, named = kernels.identify(func, args, kwargs)
+        if self._is_bystander(name):
+            with contextlib.suppress(RuntimeError):  # The CPU lacks some kernels.
+                return _on_host(func, args, kwargs, self._device.torch)
+            return func(*args, **kwargs)
+        with self.launch(name, named):
+            return func(*args, **kwargs)
+
+    def _is_bystander(self, name: str) -> bool:
+        focus = self._focus
+        if focus is None or focus.only is None or self._backward != focus.backward:
+            return False
+        self._launches_in_step[name] += 1
+        return name != focus.only or focus.ordinal not in (None, self._launches_in_step[name] - 1)
+
+
+def _on_host(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
+    """Run one ATen call on contiguous host copies, and put its effects on the device."""
+    originals: dict[int, tuple[Tensor, Tensor]] = {}
+    inputs = [arg for arg in args if isinstance(arg, Tensor)]
+    target = kwargs.get("device") or (inputs[0].device if inputs else device)
+
+    def fetch(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+        host = recipes.move(value, "cpu").clone(memory_format=torch.contiguous_format)
+        originals[id(host)] = host, value
+        return host
+
+    def restore(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in originals or not func._schema.is_mutable:
+            return value.to(target)
+        original = originals[id(value)][1]
+        if original.shape != value.shape:
+            original.resize_(value.shape)
+        flat = recipes.storage(original).to("cpu", copy=True)
+        viewed_like(flat, original).copy_(value)
+        recipes.storage(original).copy_(flat)
+        return original
+
+    return tree_map(restore, func(*tree_map(fetch, args), **tree_map(fetch, kwargs)))

@@ -1,0 +1,70 @@
+"""Copies between host and device, casts, and the allocator."""
+
+from fuzzer import ALL_TYPES, DEVICE, FLOATS, HOST, Builder, DType, Tensor, Values, strategy
+
+SIDES = (256, 1024, 2560, 3840)
+SMALL = Values("integers", 0, 100)  # Every dtype holds these.
+
+
+@strategy("upload", family="transfers", dtypes=ALL_TYPES, weight=2, backward=False)
+def upload(b: Builder, _: str) -> None:
+    x = b.tensor("x", b.shape(0), on_host=True, pinned=b.flag())
+    dtype = b.pick(None, None, DType("float32"), DType("float16"))
+    b.call("Tensor.to", x, DEVICE, dtype=dtype, non_blocking=b.maybe(True), result=x.shape)
+
+
+@strategy("download", family="transfers", dtypes=ALL_TYPES, weight=2, backward=False)
+def download(b: Builder, _: str) -> None:
+    x = b.subject(0)
+    dtype = b.pick(None, None, DType("float32"), DType("float16"))
+    b.call("Tensor.to", x, HOST, dtype=dtype, non_blocking=b.maybe(True), result=x.shape)
+
+
+@strategy(
+    "Tensor.to", family="transfers", dtypes=ALL_TYPES, weight=2, backward=False, nonfinite=True
+)
+def cast(b: Builder, op: str) -> None:
+    target = b.pick(*FLOATS[:3], *ALL_TYPES)
+    # A float that an integer type can't hold has no defined cast.
+    values = None if target in FLOATS else b.pick(SMALL, Values(low=0.0, high=100.0))
+    x = b.tensor("x", b.shape(0), values)
+    b.call(op, x, DType(target), result=x.shape)
+
+
+@strategy("Tensor.copy_", family="transfers", dtypes=ALL_TYPES, backward=False, nonfinite=True)
+def copy(b: Builder, op: str) -> None:
+    side, dtype = b.pick("device", "device", "up", "down"), b.pick(None, None, "float32", "float16")
+    target = b.tensor("target", b.shape(), dtype=dtype, written=True, on_host=side == "down")
+    source = b.tensor("source", b.broadcast(target), on_host=side == "up")
+    b.call(op, target, source, result=target.shape)
+
+
+@strategy("many_transfers", family="transfers", weight=3, backward=False)
+def many_transfers(b: Builder, _: str) -> None:
+    """Long runs, with or without work, waits and frees between the copies."""
+    b.repeat(b.size("repeats", 2, 1000, typical=(20, 50, 100, 200)))
+    side = b.size("rows", typical=SIDES)
+    shape = side, b.size("width", typical=SIDES)
+    x = b.tensor("x", shape, pinned=b.pick(False, False, True), non_blocking=b.flag())
+    work = b.pick(None, None, "download", "multiply")
+    if work == "download":
+        b.call("Tensor.to", x, HOST, non_blocking=b.maybe(True), result=shape)
+    elif work == "multiply":
+        other = b.tensor("other", shape[::-1])
+        b.call("torch.matmul", x, other, result=(side, side), work=side * side * shape[1])
+    if b.flag():
+        b.free(x)
+        if b.flag():
+            b.empty_cache()
+
+
+@strategy("held_weights", family="transfers", backward=False)
+def held_weights(b: Builder, _: str) -> Tensor:
+    """Many tensors alive at once, some of them then freed."""
+    shape = b.size("rows", typical=SIDES), b.size("width", typical=SIDES)
+    first, *others = (b.tensor("weight", shape) for _ in range(b.pick(4, 12, 30)))
+    for weight in others[:: b.pick(2, 3, 30)]:
+        b.free(weight)
+    if b.flag():
+        b.empty_cache()
+    return b.call("Tensor.clone", first, result=shape)
