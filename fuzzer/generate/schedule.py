@@ -15,10 +15,11 @@ from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import OPS
 from fuzzer.program.room import Room
-from fuzzer.program.steps import Program, TypeName
+from fuzzer.program.steps import Input, Program, TypeName, op_of
 
 log = structlog.get_logger()
-_TEMPLATES_PER_DRAW = 24
+_DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts at once.
+_USES_PER_TEMPLATE = 3
 _QUICK_TYPES = ("float32", "float16", "bfloat16")
 
 
@@ -74,6 +75,7 @@ class Schedule:
         self.broken: dict[Strategy, str] = {}
         self._followers = [one for one in self.strategies if one.follows]
         self._templates: dict[Strategy, list[Template]] = {}
+        self._draws: Counter[Strategy] = Counter()
         self._quick = [one for one in self.strategies if not one.giant]
         self._quick.sort(key=lambda one: one.weight)
         family_sizes = Counter(one.family for one in self.strategies)
@@ -120,10 +122,13 @@ class Schedule:
     def relatives(self, op: str, count: int) -> list[Program]:
         """Programs that call just this op, with other ranks and arguments, at their least sizes."""
         with self._lock:
-            makers = [one for one in self.strategies if one.op == op and one not in self.broken]
+            sound = [one for one in self.strategies if one not in self.broken and not one.giant]
+            families = {one.family for one in sound if one.op == op}
+            # A strategy that is not named for an op, such as `download`, may call this one too.
+            makers = [s for s in sound if s.op == op or (s.family in families and s.op not in OPS)]
             seed = self._rng.getrandbits(32)
             drawn = [t for one in makers for t in draw_templates(sequences(one, ()), count, seed)]
-        return [t.program for t in drawn if [call.op for call in t.program.calls()] == [op]]
+        return [t.program for t in drawn if _is_lone_call(t.program, op)]
 
     def _allowed(self, dtypes: Sequence[TypeName]) -> list[TypeName]:
         return [dtype for dtype in dtypes if not self._dtypes or dtype in self._dtypes]
@@ -142,12 +147,15 @@ class Schedule:
             # Hypothesis favours early choices, so each draw sees other followers first.
             followers = self._rng.sample(self._followers, len(self._followers))
             seed = self._rng.getrandbits(32)
+            count = _DRAW_SIZES[min(self._draws[chosen], len(_DRAW_SIZES) - 1)]
+            self._draws[chosen] += 1
             try:
-                drawn = draw_templates(sequences(chosen, followers), _TEMPLATES_PER_DRAW, seed)
+                drawn = draw_templates(sequences(chosen, followers), count, seed)
             except Exception as error:  # A user's strategy must not end the night.
                 self.broken[chosen] = f"{type(error).__name__}: {error}"
                 log.warning("strategy raised", strategy=chosen.name, error=self.broken[chosen])
                 return None
+            drawn *= _USES_PER_TEMPLATE if count == _DRAW_SIZES[-1] else 1
             self._rng.shuffle(drawn)
             self._templates[chosen] = [t for t in drawn if self._allowed(t.dtypes)]
         return self._templates[chosen].pop() if self._templates.get(chosen) else None
@@ -158,3 +166,8 @@ class Schedule:
         roomy = program.elements() < room.elements() // 3
         dtype = variants.pick_dtype(self._allowed(template.dtypes), self._rng)
         return variants.Variant(template, program, dtype, roomy, self._rng).program()
+
+
+def _is_lone_call(program: Program, op: str) -> bool:
+    others = [step for step in program.steps if not isinstance(step, Input)]
+    return len(others) == 1 and op_of(others[0]) == op

@@ -131,6 +131,11 @@ class Site(Struct, frozen=True):
     focus: Focus
     launches: int = 1  # In the same step.
 
+    @property
+    def is_direct(self) -> bool:
+        own_backward = "backward" in self.kernel.name
+        return self.launches == 1 and (own_backward or not self.kernel.backward)
+
 
 class Request(Struct, frozen=True, omit_defaults=True):
     program: Program

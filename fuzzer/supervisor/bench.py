@@ -145,7 +145,8 @@ class Bench:
         else:
             message, meaning = reply.failure.message if reply.failure else reply.reason, None
         if isinstance(reply, Outcome) and not reply.failure:
-            log.warning("a worker was lost while starting", reason=message)
+            if not self.launcher.stop.is_set():
+                log.warning("a worker was lost while starting", reason=message)
             return
         if not self._opened and meaning not in ("device fault", "out of memory"):
             if isinstance(reply, Outcome) and reply.failure:

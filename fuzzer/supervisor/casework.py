@@ -142,18 +142,17 @@ class Casework:
                 match = self.records.confirmed(outcome.reason)
         if match is None or failure.way() not in _fault(match).ways:
             return False
-        if self._is_plainer(suspect, match):
+        if self._may_be_plainer(failure, match):
             return False
         self._count(match, failure.op, suspect)
         return True
 
-    def _is_plainer(self, suspect: Entry, known: Entry) -> bool:
+    def _may_be_plainer(self, failure: Failure, known: Entry) -> bool:
         """A bad `sum` found through the backward pass of `add` is better shown as a `sum`."""
-        site, failure = known.finding.site, suspect.case.failure
+        site = known.finding.site
         if site is None or self.records.is_old(known) or failure.op in known.finding.ops:
             return False
-        named_alike = site.kernel.name == failure.op.rpartition(".")[2] and not failure.backward
-        return named_alike and (site.launches > 1 or site.kernel.backward)
+        return not site.is_direct and not failure.backward
 
     def _count(self, entry: Entry, op: str, suspect: Entry | None = None) -> None:
         with self.records.lock:
@@ -230,7 +229,7 @@ class Casework:
         )
         with self.records.lock:
             twin = self._twin(entry)
-            if twin and not self._is_plainer(suspect, twin):
+            if twin and not (site and site.is_direct and self._may_be_plainer(culprit.failure, twin)):
                 self._count(twin, culprit.failure.op, suspect)
                 return
             if twin:

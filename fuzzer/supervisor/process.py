@@ -186,6 +186,8 @@ class Worker:
 
     def _death(self, program: Program) -> Outcome:
         self._process.join(5)
+        if self._stop.is_set():
+            raise Stopped
         code, output = self._process.exitcode, self._take_output(keep=True)
         if code is not None and platforms.killed_from_outside(code):
             return Outcome(

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from fuzzer.program.steps import Arg, Call, Ref
+from fuzzer.program import edits
+from fuzzer.program.layouts import PLAIN
+from fuzzer.program.sizes import value_of
+from fuzzer.program.steps import Arg, Call, Program, Ref
 
 # Without these an op means something else, or has a default that depends on the dtype.
 _ESSENTIAL = ("dim", "eps", "device", "enable_gqa")
@@ -43,3 +46,26 @@ def other_arguments(call: Call, rank: int) -> Iterator[Call]:
             others = [value * 2, -value] if name == "scale" else [value / 2]
         for other in others:
             yield _with(call, call.args, call.kwargs | {name: other})
+
+
+def lower_rank(program: Program) -> Iterator[Program]:
+    """For a lone call: its operands of the highest rank, without an axis of size 1."""
+    inputs, calls = program.inputs(), program.calls()
+    if len(calls) != 1 or not inputs or any(step.values.kind == "distinct" for step in inputs):
+        return
+    call, longest = calls[0], max((step.shape for step in inputs), key=len)
+    rank, dim = len(longest), call.kwargs.get("dim", -1)
+    if call.tiles or not isinstance(dim, int) or (call.backward and call.backward.layout != PLAIN):
+        return
+    for axis, size in enumerate(longest[:-1]):
+        if axis == dim % rank or value_of(size, program.sizes) != 1:
+            continue
+        kwargs = call.kwargs | {"dim": dim % rank - rank + (axis > dim % rank)}
+        shape = tuple(n for n in call.shape or () if n != size)
+        lower = replace(call, kwargs={name: kwargs[name] for name in call.kwargs}, shape=shape)
+        smaller = edits.with_step(program, lower)
+        for step in inputs:
+            if len(step.shape) == rank:
+                shape = step.shape[:axis] + step.shape[axis + 1 :]
+                smaller = edits.with_step(smaller, replace(step, shape=shape))
+        yield edits.with_steps(smaller, smaller.steps)

@@ -64,7 +64,7 @@ class _Study:
     def run(self) -> Explanation:
         with contextlib.suppress(Spent):
             self._one_at_a_time()
-        fitted = fit(self._points, self._ignored)
+        fitted = self._fit()
         with contextlib.suppress(Spent):
             for _ in range(_ROUNDS * _FRESH_POINTS):
                 if len(self._fresh) == _FRESH_POINTS:
@@ -83,24 +83,39 @@ class _Study:
         return Explanation(rule, self._points)
 
     def _absorb(self, point: Point, fitted: Fit) -> Fit:
+        self._points.append(point)
         if not fitted.contradicted_by(point):
-            self._points.append(point)
             self._fresh.append(point)
             return fitted
-        refitted = fit([*self._points, point], self._ignored)
-        if (
-            point.failed
-            and fitted.exact
-            and (not refitted.exact or refitted.cost > fitted.cost + 1.5)
-        ):
-            self._trial.on_other(*self._sources[id(point)])  # Another fault in the same kernel.
-            return fitted
-        self._points.append(point)
-        if refitted.exact:
+        refitted = self._fit() if fitted.exact else fit(self._points, self._ignored)
+        if refitted.exact and refitted.conditions != fitted.conditions:
             self._fresh = []
-        else:
+        elif self._points[-1] is point:
             self._fresh.append(point)
         return refitted
+
+    def _fit(self) -> Fit:
+        """A few failures that spoil a simple rule are another fault's, and get their own triage."""
+        whole = fit(self._points, self._ignored)
+        if whole.exact and len(whole.conditions) <= 3:
+            return whole
+        failures = [point for point in self._points if point.failed]
+        kept = [point for point in self._points if not point.failed] + failures[:1]
+        fitted, strays = fit(kept, self._ignored), []
+        for point in failures[1:]:
+            wider = fitted if fitted.holds(point) else fit([*kept, point], self._ignored)
+            if wider.exact and wider.cost <= max(fitted.cost + 1, 3):
+                kept, fitted = [*kept, point], wider
+            elif len(strays := [*strays, point]) > len(failures) // 4:
+                return whole
+        if not fitted.exact or (whole.exact and whole.cost <= fitted.cost + 1):
+            return whole
+        stray_ids = {id(point) for point in strays if not fitted.holds(point)}
+        for point in strays[:3]:
+            self._trial.on_other(*self._sources[id(point)])
+        self._points = [point for point in self._points if id(point) not in stray_ids]
+        self._fresh = [point for point in self._fresh if id(point) not in stray_ids]
+        return fitted
 
     def _one_at_a_time(self) -> None:
         base = self._base

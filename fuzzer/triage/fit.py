@@ -52,10 +52,24 @@ def fit(points: Sequence[Point], ignored: Collection[str] = ()) -> Fit:
     exact = chosen is not None
     chosen = _outline(candidates, everything) if chosen is None else chosen
     conditions = sorted(
-        (c.condition for c in chosen),
+        _relaxed([c.condition for c in chosen], failing, passing),
         key=lambda c: (_rank(c.feature), c.feature, c.modulus, "<" in c.test),
     )
     return Fit(tuple(conditions), sum(candidate.cost for candidate in chosen), exact)
+
+
+def _relaxed(
+    conditions: list[Condition], failing: Sequence[Point], passing: Sequence[Point]
+) -> list[Condition]:
+    """A threshold need only exclude what the other conditions let through."""
+    for place, condition in enumerate(conditions):
+        if condition.test[0] in "<>" and type(condition.values[0]) is int:
+            others = conditions[:place] + conditions[place + 1 :]
+            left = [point for point in passing if not any(_excludes(c, point) for c in others)]
+            fails, passes = ({read(p.features, condition.feature) for p in ps} for ps in (failing, left))
+            found = (c for c, _ in _conditions(condition.feature, fails, passes))
+            conditions[place] = next((c for c in found if c.test[0] == condition.test[0]), condition)
+    return conditions
 
 
 def _rank(name: str) -> int:
@@ -107,7 +121,7 @@ def _conditions(
 ) -> Iterator[tuple[Condition, float]]:
     """Conditions that hold for every failing value, with the price of each."""
     if not all(type(value) in (int, float) for value in fails):
-        if passes - fails:
+        if passes - fails and len(fails) <= 3 and not any(type(v) in (int, float) for v in fails):
             price = 1.0 if len(fails) == 1 or name.endswith("dtype") else 1.6
             yield (
                 Condition(name, "in", tuple(sorted(fails, key=str))),

@@ -18,7 +18,9 @@ from fuzzer.program.steps import (
     Values,
     plain_values,
 )
-from fuzzer.triage.changes import other_arguments
+from fuzzer.triage.changes import lower_rank, other_arguments
+
+_LARGEST = 60000.0  # Every float type holds it.
 
 
 def other_dtypes(program: Program) -> Iterator[Program]:
@@ -26,15 +28,11 @@ def other_dtypes(program: Program) -> Iterator[Program]:
         (k for k in (FLOAT_TYPES, INTEGER_TYPES) if program.dtype in k), ()
     )
     for dtype in kind:
-        if dtype != program.dtype and (dtype != "float16" or _fits_half(program)):
+        if dtype != program.dtype:
             yield replace(program, dtype=dtype)
     for step in program.inputs():
         if step.values.kind == "keep_mask":
             yield edits.with_step(program, replace(step, dtype=None if step.dtype else "bool"))
-
-
-def _fits_half(program: Program) -> bool:
-    return all(abs(step.values.low) < 6e4 for step in program.inputs())
 
 
 def layouts_of(step: Input) -> list[Layout]:
@@ -61,6 +59,7 @@ def other_calls(program: Program, name: str) -> Iterator[Program]:
         rank = len(first.shape or ()) if isinstance(first, Input | Call) else 0
         for other in other_arguments(call, rank):
             yield edits.with_step(program, other)
+        yield from lower_rank(program)
 
 
 def unusual_inputs(program: Program) -> list[Input]:
@@ -80,7 +79,7 @@ def scaled(program: Program, step: Input, factor: float, shift: float = 0) -> Pr
     ends = sorted(
         (end + shift * (values.high - values.low)) * factor for end in (values.low, values.high)
     )
-    low, high = (float(f"{end:.4g}") for end in ends)
+    low, high = (float(f"{min(max(end, -_LARGEST), _LARGEST):.4g}") for end in ends)
     kind = "uniform" if values.kind == "integers" else values.kind
     return edits.with_step(program, replace(step, values=Values(kind, low, high, values.seed)))
 
@@ -141,6 +140,7 @@ class Neighbourhood:
     ) -> None:
         self._program, self._step, self._rng = program, step, rng
         simple = len(program.calls()) == 1 and len(program.steps) == len(program.inputs()) + 1
+        simple = simple and not program.tiled_elements()
         self._relatives = [transplanted(program, one, step) for one in relatives] if simple else []
         self.most_cost = max(2**19, 5 * program.cost())
 

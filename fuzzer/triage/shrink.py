@@ -19,7 +19,7 @@ from fuzzer.program.steps import (
     Values,
     plain_values,
 )
-from fuzzer.triage.changes import fewer_arguments
+from fuzzer.triage.changes import fewer_arguments, lower_rank
 from fuzzer.triage.trial import Spent
 
 # Told whether the arguments were edited, and so may be invalid.
@@ -167,6 +167,7 @@ def drop_arguments(program: Program, _: str) -> Iterator[Program]:
     for call in program.calls():
         for simpler in fewer_arguments(call):
             yield _without_orphans(edits.with_step(program, simpler), call, simpler)
+    yield from lower_rank(program)
 
 
 def _without_orphans(program: Program, before: Call, after: Call) -> Program:
