@@ -20,7 +20,7 @@ OPTIONS: dict[str, dict[str, tuple[object, ...]]] = {
 def unary(b: Builder, op: str) -> Tensor:
     x = b.subject(0)
     options = {name: b.pick(*values) for name, values in OPTIONS.get(op, {}).items()}
-    return b.call(op, x, result=x.shape, **options)  # type: ignore[arg-type]
+    return b.call(op, x, result=x.shape, **options)
 
 
 gates = strategy("F.gelu F.silu", family="activations", weight=5, follows=True)(unary)

@@ -12,7 +12,7 @@ def giant(b: Builder, op: str) -> None:
     # An odd count of rows keeps a wrapped offset from landing on the same values.
     rows, width = b.count("rows", 1) * 2 + 1, b.size("width", 64)
     x, tiles = b.tensor("x", (rows, width)), b.size("elements") // (rows * width) + 2
-    args = {"F.layer_norm": [(width,)], "torch.add": [3], "torch.mul": [3]}.get(op, [])
+    args = [(width,)] if op == "F.layer_norm" else [3] * (op in ("torch.add", "torch.mul"))
     result = (rows,) if op in ("torch.mean", "torch.sum", "torch.amax") else x.shape
     b.call(op, x, *args, result=result, tiles=tiles, **OPTIONS.get(op, {}))  # type: ignore[arg-type]
 

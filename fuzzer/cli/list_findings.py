@@ -39,7 +39,7 @@ def lines(findings: Sequence[Finding]) -> list[str]:
     width = max((len(finding.id) for finding in findings), default=0)
     found = []
     for finding in findings:
-        marks = [finding.status] * (finding.status != "confirmed")
+        marks: list[str] = [finding.status] * (finding.status != "confirmed")
         marks += ["fixed"] if finding.fixed_on else ["returned"] * finding.returned
         note = "".join(f"[{mark}] " for mark in marks)
         found.append(

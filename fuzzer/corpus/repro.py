@@ -9,7 +9,7 @@ from fuzzer.ops.table import OPS
 from fuzzer.program import switches
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import SILENT, Mismatch
-from fuzzer.program.steps import Action, Call, Input, Ref, Step
+from fuzzer.program.steps import FLOAT_TYPES, Action, Call, Input, Ref, Step
 
 _HANG_SECONDS, _OTHER_SECONDS = 30, 600
 _SYNCHRONIZE = "backend.synchronize()"
@@ -150,8 +150,12 @@ class _Body:
 
     def _reference_operand(self, call: Call, ref: Ref) -> str:
         tensor = self._write.tensor(ref)
-        kept = self._keeps_host(self._program.step(ref.name))
-        line = f"{_reference_name(ref)} = exact({tensor + '_host' if kept else f'move({tensor}, {_CPU})'})"
+        step = self._program.step(ref.name)
+        source = f"exact(move({tensor}, {_CPU}))"
+        if isinstance(step, Input) and self._keeps_host(step):
+            widens = (step.dtype or self._program.dtype) in FLOAT_TYPES[:3] and step.layout == PLAIN
+            source = f"{tensor}_host.double()" if widens else f"exact({tensor}_host)"
+        line = f"{_reference_name(ref)} = {source}"
         is_leaf = self._failure.backward and call.backward and ref in call.backward.operands
         return line + ".requires_grad_()" * bool(is_leaf)
 
@@ -176,7 +180,9 @@ class _Body:
             tiles = self._write.argument(call.tiles)
             which = ("0", f"({tiles}) // 2", "-1")[index]
             got = f"{got}.unflatten(0, ({tiles}, -1))[{which}].clone()"
-        may_have_gaps = op.writes or op.exact or self._failure.backward
+        plain = all(step.layout == PLAIN for step in self._program.inputs())
+        views = any(OPS[other.op].view for other in self._program.calls())
+        may_have_gaps = views or not plain or (call.backward and call.backward.layout != PLAIN)
         got = f"move({got}, {_CPU})" if may_have_gaps else f"{got}.cpu()"
         lines = [f"got, expected = {got}, {expected}"]
         if op.random:

@@ -67,7 +67,7 @@ class Builder:
         """A value from any Hypothesis strategy."""
         return self._draw(strategy)
 
-    def pick(self, *options: _Choice) -> _Choice:
+    def pick(self, *options: object) -> Any:
         """One of the options. Repeat one to favour it."""
         repeated = self._repeated_picks.pop(0) if self._repeated_picks else None
         place = self._draw(st.integers(0, len(options) - 1)) if repeated is None else repeated
@@ -75,14 +75,14 @@ class Builder:
         return options[place % len(options)]
 
     def flag(self) -> bool:
-        return self.pick(False, True)
+        return bool(self.pick(False, True))
 
     def maybe(self, value: _Choice) -> _Choice | None:
         """The value or None. A keyword argument of None is left out of the call."""
         return value if self.flag() else None
 
     def axis(self, x: Tensor) -> int:
-        return self.pick(-1, *range(x.rank))
+        return int(self.pick(-1, *range(x.rank)))
 
     # Sizes
 

@@ -15,7 +15,7 @@ from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import OPS
 from fuzzer.program.room import Room
-from fuzzer.program.steps import Input, Program, TypeName, op_of
+from fuzzer.program.steps import Program, TypeName
 
 log = structlog.get_logger()
 _DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts at once.
@@ -76,6 +76,7 @@ class Schedule:
         self._followers = [one for one in self.strategies if one.follows]
         self._templates: dict[Strategy, list[Template]] = {}
         self._draws: Counter[Strategy] = Counter()
+        self._relatives: dict[str, list[Program]] = {}
         self._quick = [one for one in self.strategies if not one.giant]
         self._quick.sort(key=lambda one: one.weight)
         family_sizes = Counter(one.family for one in self.strategies)
@@ -119,16 +120,22 @@ class Schedule:
     def ops(self) -> list[str]:
         return sorted({one.op for one in self.strategies if one.op in OPS})
 
-    def relatives(self, op: str, count: int) -> list[Program]:
-        """Programs that call just this op, with other ranks and arguments, at their least sizes."""
+    def relatives(self, op: str) -> list[Program]:
+        """Lone calls of this op and of others in its family, at their least sizes."""
         with self._lock:
-            sound = [one for one in self.strategies if one not in self.broken and not one.giant]
-            families = {one.family for one in sound if one.op == op}
-            # A strategy that is not named for an op, such as `download`, may call this one too.
-            makers = [s for s in sound if s.op == op or (s.family in families and s.op not in OPS)]
-            seed = self._rng.getrandbits(32)
-            drawn = [t for one in makers for t in draw_templates(sequences(one, ()), count, seed)]
-        return [t.program for t in drawn if _is_lone_call(t.program, op)]
+            if op not in self._relatives:
+                sound = [one for one in self.strategies if one not in self.broken and not one.giant]
+                families = {one.family for one in sound if one.op == op}
+                kin = [one for one in sound if one.family in families]
+                self._relatives[op] = [
+                    template.program
+                    for one in kin
+                    for template in draw_templates(
+                        sequences(one, ()), _relative_count(one, op, len(kin)), 0
+                    )
+                    if _is_lone_call(template.program)
+                ]
+            return self._relatives[op]
 
     def _allowed(self, dtypes: Sequence[TypeName]) -> list[TypeName]:
         return [dtype for dtype in dtypes if not self._dtypes or dtype in self._dtypes]
@@ -168,6 +175,9 @@ class Schedule:
         return variants.Variant(template, program, dtype, roomy, self._rng).program()
 
 
-def _is_lone_call(program: Program, op: str) -> bool:
-    others = [step for step in program.steps if not isinstance(step, Input)]
-    return len(others) == 1 and op_of(others[0]) == op
+def _relative_count(strategy: Strategy, op: str, family_size: int) -> int:
+    return 40 if strategy.op == op else max(60 // family_size, 1)
+
+
+def _is_lone_call(program: Program) -> bool:
+    return len(program.calls()) == 1 == len(program.steps) - len(program.inputs())

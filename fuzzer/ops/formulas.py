@@ -36,7 +36,7 @@ def mish(x: Tensor) -> Tensor:
     return x * torch.tanh(torch.logaddexp(x, torch.zeros_like(x)))
 
 
-def standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+def standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     centred = x - x.mean(dims, keepdim=True)
     return centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
 

@@ -17,6 +17,7 @@ class Op:
     widens: bool = False  # The forward pass must not overflow a half type on the way.
     tf32: Literal["matmul", "conv"] | None = None
     picks: bool = False  # It returns indices, and any among ties are right.
+    view: bool = False
     several: bool = False  # It returns a tuple.
     resamples: bool = False  # It computes coordinates in float32.
     scans: bool = False
@@ -31,7 +32,7 @@ OPS: dict[str, Op] = {}
 def _add(namespace: str, names: str, **facts: Any) -> None:
     for name in names.split():
         writes = (0,) if name.endswith("_") and not name.endswith("__") else ()
-        OPS[f"{namespace}.{name}"] = Op(**{"writes": writes} | facts)
+        OPS[f"{namespace}.{name}"] = Op(writes=writes, **facts)
 
 
 def _amend(names: str, **facts: Any) -> None:
@@ -112,6 +113,12 @@ _amend(
     """torch.sort torch.topk torch.max torch.min torch.median torch.kthvalue torch.var_mean
     torch.split torch.chunk torch.unbind""",
     several=True,
+)
+_amend(
+    """Tensor.view Tensor.reshape Tensor.flatten Tensor.unflatten Tensor.transpose Tensor.permute
+    Tensor.squeeze Tensor.unsqueeze Tensor.narrow Tensor.select Tensor.expand Tensor.unfold
+    torch.split torch.chunk torch.unbind torch.diagonal""",
+    view=True,
 )
 _amend("F.batch_norm", writes=(1, 2))
 _amend(

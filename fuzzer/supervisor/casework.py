@@ -24,7 +24,6 @@ from fuzzer.triage.shrink import shrink
 from fuzzer.triage.trial import Budget, Culprit, Spent, Trial, careful
 
 log = structlog.get_logger()
-_RELATIVES = 30
 
 
 def culprit_of(case: Case) -> Culprit:
@@ -58,7 +57,7 @@ class Casework:
     runner: Runner
     records: Records
     budget: Budget
-    relatives: Callable[[str, int], Sequence[Program]]
+    relatives: Callable[[str], Sequence[Program]]
     on_other: Callable[[Program, Failure], None] = lambda *_: None
     setup: str = ""
 
@@ -183,6 +182,8 @@ class Casework:
     def _shrunk(self, culprit: Culprit) -> Culprit:
         """Reusing a worker is fast, but state may leak between candidates. So verify the result."""
         hangs = culprit.failure.symptom == "hang"
+        op = culprit.failure.op
+        relatives = [one for one in self.relatives(op) if one.calls()[0].op == op]
         for fresh in False, True:
             trial = self._trial(culprit)
             trial.fresh |= fresh
@@ -191,12 +192,7 @@ class Casework:
                     trial.avoid = ()
             except Spent:
                 break
-            smallest = shrink(
-                culprit.program,
-                culprit.failure.step,
-                lambda p, edited: trial.fails(p, validate=edited),
-                hangs,
-            )
+            smallest = shrink(culprit.program, culprit.failure.step, trial.fails, relatives, hangs)
             if smallest == culprit.program or self.runner.takedowns >= self.budget.takedowns:
                 break
             request = careful(smallest, tries=culprit.rate.tries_to_see(0.9999))
@@ -229,7 +225,9 @@ class Casework:
         )
         with self.records.lock:
             twin = self._twin(entry)
-            if twin and not (site and site.is_direct and self._may_be_plainer(culprit.failure, twin)):
+            if twin and not (
+                site and site.is_direct and self._may_be_plainer(culprit.failure, twin)
+            ):
                 self._count(twin, culprit.failure.op, suspect)
                 return
             if twin:
@@ -260,7 +258,7 @@ class Casework:
         if finding.site is None:
             return
         self.runner.takedowns = finding.takedowns
-        relatives = self.relatives(culprit.failure.op, _RELATIVES)
+        relatives = self.relatives(culprit.failure.op)
         explanation = explain(self._trial(culprit, but=entry), finding.site, relatives)
         with self.records.lock:
             finding.rule, entry.points = explanation.rule, explanation.points

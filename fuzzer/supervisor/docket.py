@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 
 from fuzzer.corpus.finding import Entry, new_entry
 from fuzzer.program.outcomes import SILENT, Failure
@@ -56,14 +57,12 @@ class Docket:
         """What earlier runs found, or left unfinished."""
         for entry in self._records.all("confirmed"):
             self._add(
-                Job(Urgency.RECHECK, entry, "rechecking", lambda w, e=entry: self._recheck(w, e))
-            )  # type: ignore[misc]
+                Job(Urgency.RECHECK, entry, "rechecking", partial(self._recheck, entry=entry))
+            )
         for entry in self._records.all("pending") if owns_leftovers else ():
             self._add(
-                Job(
-                    Urgency.SUSPECT, entry, "confirming", lambda w, e=entry: self._investigate(w, e)
-                )
-            )  # type: ignore[misc]
+                Job(Urgency.SUSPECT, entry, "confirming", partial(self._investigate, entry=entry))
+            )
         for entry in self._records.all("unconfirmed") if owns_leftovers else ():
             self._persist_later(entry)
 

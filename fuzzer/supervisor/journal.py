@@ -65,7 +65,7 @@ def keeping(corpus: Corpus, save: Callable[[Entry], None] | None = None) -> Iter
     folder.mkdir(parents=True)
     command = [sys.executable, "-I", "-S", "-c", _WITNESS, str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-        yield Journal(folder, entry and entry.finding.id)
+        yield Journal(folder, entry.finding.id if entry else None)
 
 
 def _records(parent: Path) -> Iterator[Record]:

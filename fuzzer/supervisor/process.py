@@ -167,7 +167,7 @@ class Worker:
                 watch = watch or StallWatch(self._handle, patience)
                 if watch.is_stuck(self._progress.read()):
                     return self._hang(program, watch)
-            reply: Reply = unpack(self._connection.recv_bytes(), Reply)
+            reply: Reply = unpack(self._connection.recv_bytes(), Reply)  # type: ignore[arg-type]
         except (EOFError, OSError, ValueError):
             return self._death(program)
         if watch:

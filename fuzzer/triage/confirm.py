@@ -58,7 +58,7 @@ class Confirmation:
             failure = self._fresh(careful(program), "long").failure
             if failure is None and self._fresh(careful(program)).failure is None:
                 raise SlowNotHung  # The runner has now learned how slow this device is.
-        return failure and measured(self._runner, Culprit(program, failure), self._budget)
+        return measured(self._runner, Culprit(program, failure), self._budget) if failure else None
 
     def by_repeating(
         self, program: Program, tries: int = _REPEATS, seconds: float = _REPEAT_SECONDS

@@ -54,7 +54,7 @@ class _Study:
     def __init__(self, trial: Trial, site: Site, relatives: Sequence[Program]) -> None:
         self._trial, self._site = trial, site
         self._base, self._step = trial.culprit.program, trial.culprit.failure.step
-        self._near = nearby.Neighbourhood(self._base, self._step, relatives, random.Random(0))
+        self._near = nearby.Neighbourhood(self._base, relatives, random.Random(0))
         self._ignored = irrelevant_features(self._base)
         self._points = [Point(site.kernel.features, self._base.sizes, True)]
         self._sources: dict[int, tuple[Program, Failure]] = {}
@@ -101,7 +101,8 @@ class _Study:
             return whole
         failures = [point for point in self._points if point.failed]
         kept = [point for point in self._points if not point.failed] + failures[:1]
-        fitted, strays = fit(kept, self._ignored), []
+        fitted = fit(kept, self._ignored)
+        strays: list[Point] = []
         for point in failures[1:]:
             wider = fitted if fitted.holds(point) else fit([*kept, point], self._ignored)
             if wider.exact and wider.cost <= max(fitted.cost + 1, 3):
@@ -139,7 +140,7 @@ class _Study:
         """Whether it fails, or None if that can't be told."""
         if point := self._probe(program, edited):
             self._points.append(point)
-        return point and point.failed
+        return point.failed if point else None
 
     def _size(self, name: str, size: int) -> bool | None:
         low, high = self._base.limits_of(name)
@@ -201,6 +202,8 @@ class _Study:
                 if (kernel.name, kernel.backward, kernel.by_oracle)
                 == (site.name, site.backward, site.by_oracle)
             ]
+            if not launches and outcome.verdict == "passed":
+                self._near.forget(program.step(self._step))
             if not launches or not (failed or outcome.verdict == "passed"):
                 return None
             point = Point(launches[-1].features, program.sizes, failed)

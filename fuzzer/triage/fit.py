@@ -66,9 +66,13 @@ def _relaxed(
         if condition.test[0] in "<>" and type(condition.values[0]) is int:
             others = conditions[:place] + conditions[place + 1 :]
             left = [point for point in passing if not any(_excludes(c, point) for c in others)]
-            fails, passes = ({read(p.features, condition.feature) for p in ps} for ps in (failing, left))
+            fails, passes = (
+                {read(p.features, condition.feature) for p in ps} for ps in (failing, left)
+            )
             found = (c for c, _ in _conditions(condition.feature, fails, passes))
-            conditions[place] = next((c for c in found if c.test[0] == condition.test[0]), condition)
+            conditions[place] = next(
+                (c for c in found if c.test[0] == condition.test[0]), condition
+            )
     return conditions
 
 

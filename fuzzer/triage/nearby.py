@@ -14,11 +14,13 @@ from fuzzer.program.steps import (
     Call,
     Input,
     Program,
+    Step,
     TypeName,
     Values,
     plain_values,
 )
 from fuzzer.triage.changes import lower_rank, other_arguments
+from fuzzer.triage.transplant import transplants
 
 _LARGEST = 60000.0  # Every float type holds it.
 
@@ -99,50 +101,17 @@ def other_values(program: Program) -> Iterator[Program]:
             yield edits.with_step(program, replace(step, values=replace(step.values, high=half)))
 
 
-def transplanted(program: Program, relative: Program, name: str) -> Program:
-    """The case's sizes, dtype and inputs, in a call of another rank or with other arguments."""
-    old, new = program.step(name), relative.calls()[0]
-    assert isinstance(old, Call)
-    sizes = {
-        size: min(
-            max(program.sizes.get(size, 2), relative.limits_of(size)[0]),
-            relative.limits_of(size)[1],
-        )
-        for size in relative.sizes
-    }
-    known = {step.name: step for step in program.inputs()}
-    steps = []
-    for place, step in enumerate(relative.inputs()):
-        twin, usual = known.get(step.name), plain_values(step.dtype or program.dtype)
-        values = step.values if step.fixed_values else usual
-        if twin and not step.fixed_values and not twin.fixed_values and twin.dtype == step.dtype:
-            values = twin.values
-        layout = (
-            twin.layout
-            if twin and not (step.written and twin.layout.expanded is not None)
-            else PLAIN
-        )
-        steps.append(replace(step, values=replace(values, seed=place), layout=layout))
-    call = replace(new, name=name, autocast=old.autocast, attention=old.attention)
-    if old.backward:
-        operands = tuple(ref for ref in old.backward.operands if ref in call.operands())
-        call = replace(
-            call, backward=replace(old.backward, operands=operands) if operands else None
-        )
-    return Program((*steps, call), sizes, relative.limits, program.dtype)
-
-
 class Neighbourhood:
     """Draws fresh cases on both sides of the edge."""
 
-    def __init__(
-        self, program: Program, step: str, relatives: Sequence[Program], rng: random.Random
-    ) -> None:
-        self._program, self._step, self._rng = program, step, rng
-        simple = len(program.calls()) == 1 and len(program.steps) == len(program.inputs()) + 1
-        simple = simple and not program.tiled_elements()
-        self._relatives = [transplanted(program, one, step) for one in relatives] if simple else []
+    def __init__(self, program: Program, relatives: Sequence[Program], rng: random.Random) -> None:
+        self._program, self._rng = program, rng
+        self._relatives = list(transplants(program, relatives))
         self.most_cost = max(2**19, 5 * program.cost())
+
+    def forget(self, call: Step) -> None:
+        """This call doesn't reach the guilty kernel."""
+        self._relatives = [one for one in self._relatives if one.steps[-1] != call]
 
     def draw(self) -> Program:
         rng, program = self._rng, self._program

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -20,18 +21,31 @@ from fuzzer.program.steps import (
     plain_values,
 )
 from fuzzer.triage.changes import fewer_arguments, lower_rank
+from fuzzer.triage.transplant import transplants
 from fuzzer.triage.trial import Spent
 
-# Told whether the arguments were edited, and so may be invalid.
-Fails = Callable[[Program, bool], bool]
 _RESULT_VALUES = (Values(), Values(low=0.0, high=1.0), Values(low=-400.0, high=400.0))
 
 
-def shrink(program: Program, step: str, fails: Fails, costly: bool = False) -> Program:
+class Fails(Protocol):
+    def __call__(self, program: Program, *, validate: bool) -> bool:
+        """`validate`: the arguments were edited, and so may be invalid."""
+
+
+def shrink(
+    program: Program,
+    step: str,
+    fails: Fails,
+    relatives: Sequence[Program] = (),
+    costly: bool = False,
+) -> Program:
     """`step` names the failing step. `costly`: failures cost far more than passes."""
     shrinker = _Shrinker(program, step, fails, costly)
     with contextlib.suppress(Spent):
         shrinker.run()
+        # What is left of a chain has sizes such as `heads * width + 1`. The op's own are better.
+        if len(program.calls()) > 1 and shrinker.adopt(transplants(shrinker.best, relatives)):
+            shrinker.run()
     return shrinker.best
 
 
@@ -54,12 +68,18 @@ class _Shrinker:
                 self._exhaust(drop_arguments, edited=True)
             self._exhaust(merge_sizes)
 
+    def adopt(self, candidates: Iterator[Program]) -> bool:
+        most = 64 * self.best.cost() + 2**16
+        return any(
+            self._accept(one) for one in sorted(candidates, key=Program.cost) if one.cost() <= most
+        )
+
     def _accept(self, candidate: Program, edited: bool = False) -> bool:
         key = pack(candidate)
         if key in self._tried or all(step.name != self._step for step in candidate.steps):
             return False
         self._tried.add(key)
-        if not self._fails(candidate, edited):
+        if not self._fails(candidate, validate=edited):
             return False
         self.best = candidate
         return True

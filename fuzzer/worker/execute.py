@@ -332,15 +332,23 @@ class Execution:
         )
 
     def _cpu_accepts(self) -> bool:
-        if self._reference is None:
-            unchecked = not self._request.judge or self._program.deferred
-            return unchecked or not isinstance(self._step, Call)
+        call = self._step
+        if not isinstance(call, Call):
+            return True
+        try:
+            hosts = {ref: self._memory.host(self._memory[ref]) for ref in call.operands()}
+        except Exception:  # The device is too broken to give them back.
+            return True
+        phase = self._progress.phase
         self._progress.enter("reference")
         try:
-            with calls.modes(replace(self._reference.call, attention=None), "cpu"):
-                self._reference.at_working_precision()
+            reference = self._reference or Reference(call, self._program, hosts, by_formula=False)
+            with calls.modes(replace(call, attention=None), "cpu"):
+                reference.at_working_precision()
         except Exception as error:
             return messages.meaning(f"{type(error).__name__}: {error}")[0] == "unsupported"
+        finally:
+            self._progress.enter(phase)
         return True
 
 

@@ -37,6 +37,7 @@ class Watch(kernels.Interceptor):
         self._focus: Focus | None = None
         self._focused = self._backward = self._deferred = False
         self._step_label = ""
+        self._struck: Avoided | None = None
 
     def prepare(self, request: Request) -> None:
         self._focus, self._deferred = request.focus, request.program.deferred
@@ -66,9 +67,12 @@ class Watch(kernels.Interceptor):
         else:
             known = (avoid for found in self._avoid.values() for avoid in found)
             inside = any(avoid.ops is None or op in avoid.ops for avoid in known)
+        self._struck = None
         with self.launch(f"{op} backward" if backward else op, named):
             with self if inside else contextlib.nullcontext():
                 yield
+        if self._struck:
+            raise self._struck
 
     @contextlib.contextmanager
     def launch(self, name: str, named: dict[str, Any], by_oracle: bool = False) -> Iterator[None]:
@@ -123,8 +127,17 @@ class Watch(kernels.Interceptor):
             with contextlib.suppress(RuntimeError):  # The CPU lacks some kernels.
                 return _on_host(func, args, kwargs, self._device.torch)
             return func(*args, **kwargs)
-        with self.launch(name, named):
-            return func(*args, **kwargs)
+        # An exception in a backward pass aborts some backends, so the call ends before we raise.
+        result = None
+        try:
+            with self.launch(name, named):
+                result = func(*args, **kwargs)
+        except Avoided as avoided:
+            if not self._backward:
+                raise
+            self._struck = avoided
+            return _on_host(func, args, kwargs, self._device.torch) if result is None else result
+        return result
 
     def _is_bystander(self, name: str) -> bool:
         focus = self._focus
