@@ -75,9 +75,14 @@ def _triage_flags(parser: argparse.ArgumentParser) -> None:
     _switch(parser, "--provoke", "go on with a fault that has taken the device down three times")
 
 
+def _workarounds_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workarounds", metavar="FILE", help="load this module in the workers")
+
+
 def _run_flags(parser: argparse.ArgumentParser) -> None:
     _worker_flags(parser)
     _triage_flags(parser)
+    _workarounds_flag(parser)
     parser.add_argument("--duration", metavar="TIME", help="such as 90s, 10m or 8h (8h)")
     parser.add_argument("--seed", type=int, metavar="N", help="for generation (random)")
     parser.add_argument(
@@ -120,9 +125,24 @@ def make_parser() -> argparse.ArgumentParser:
         help="a finding, case file or corpus (the whole corpus)",
     )
     _worker_flags(replay)
-    explain = command("explain", "work out a finding's rule again")
+    _workarounds_flag(replay)
+    explain = command("explain", "work out a finding's rule, evidence and workaround again")
     explain.add_argument("finding", help="its folder, its id, or the start of its id")
     _worker_flags(explain)
     _triage_flags(explain)
+    report = command("report", "write the morning report, one HTML page")
+    _corpus_flags(report)
+    report.add_argument("--output", type=Path, metavar="FILE", help="(report.html in the corpus)")
+    workarounds = command(
+        "workarounds", "verify the workarounds together, and write them as a module"
+    )
+    _worker_flags(workarounds)
+    workarounds.add_argument(
+        "--output",
+        type=Path,
+        default=Path("workarounds.py"),
+        metavar="FILE",
+        help="(workarounds.py)",
+    )
     _corpus_flags(command("status", "what the run is doing, or how it ended", json=True))
     return parser

@@ -7,7 +7,9 @@ from typing import Any
 
 import msgspec
 
+from fuzzer.corpus.files import replace_file
 from fuzzer.corpus.store import Corpus
+from fuzzer.errors import UsageError
 from fuzzer.supervisor import settings as settings_file
 from fuzzer.supervisor.settings import Settings
 
@@ -24,6 +26,13 @@ def settings_from(options: argparse.Namespace) -> Settings:
 
 def corpus_from(options: argparse.Namespace) -> Corpus:
     return Corpus(Path(settings_from(options).corpus))
+
+
+def write_output(path: Path, text: str) -> None:
+    try:
+        replace_file(path, text.encode())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def print_json(data: object) -> None:

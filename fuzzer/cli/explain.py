@@ -16,6 +16,7 @@ from fuzzer.supervisor.campaign import budget_of
 from fuzzer.supervisor.casework import Casework
 from fuzzer.supervisor.process import Launcher
 from fuzzer.supervisor.records import Records
+from fuzzer.supervisor.remedy import find_workaround
 from fuzzer.supervisor.replay import bench_for
 from fuzzer.supervisor.runner import Runner
 
@@ -48,12 +49,11 @@ def main(options: argparse.Namespace) -> int:
         assert entry and entry.finding.site
         try:
             runner.ready()
-            for other in records.all(
-                "confirmed"
-            ):  # Its neighbours in the kernel would blur its edge.
-                if (
-                    other.finding.site
-                    and other.finding.site.kernel.name == entry.finding.site.kernel.name
+            for other in records.all("confirmed"):
+                # Its neighbours in the kernel would blur its edge, and its detour may need others'.
+                site = other.finding.site
+                if other.finding.workaround or (
+                    site and site.kernel.name == entry.finding.site.kernel.name
                 ):
                     casework.recheck(other)
             if name not in records.seen:
@@ -61,6 +61,8 @@ def main(options: argparse.Namespace) -> int:
                     f"{name} does not reproduce on {bench.stack}, so it can't be explained"
                 )
             casework.explain(entry)
+            entry.finding.workarounds_tried = False
+            find_workaround(casework, entry)
         except (CannotOpen, DeviceGone) as error:
             raise UsageError(f"cannot use the device: {error}") from None
     assert entry.finding.rule
@@ -69,4 +71,6 @@ def main(options: argparse.Namespace) -> int:
             f"{name}: {entry.finding.rule.text or 'no simple rule fits'}\n{entry.finding.rule.evidence}"
         )
     )
+    found = entry.finding.workaround
+    print(f"Workaround: {found}. Cost: {found.cost}." if found else "No workaround was found.")
     return 0

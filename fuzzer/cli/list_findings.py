@@ -26,6 +26,7 @@ def summary(finding: Finding) -> dict[str, object]:
         "status": finding.status,
         "title": finding.title,
         "rule": (finding.rule and finding.rule.text) or None,
+        "workaround": str(finding.workaround) if finding.workaround else None,
         "count": finding.count,
         "device": finding.device,
         "first_seen": finding.first_seen,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
-from fuzzer.cli import list_findings, logs, printable
+from fuzzer.cli import complain, list_findings, logs, printable, report
 from fuzzer.cli.common import settings_from
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
@@ -36,6 +36,11 @@ def main(options: argparse.Namespace) -> int:
             signal.signal(getattr(signal, name), lambda *_: setattr(campaign, "interrupted", True))
     with _progress() as show:
         ending = campaign.run(show)
+    if campaign.records:
+        try:
+            report.write(campaign.corpus)
+        except UsageError as error:
+            complain(error)
     print(printable("\n".join(_summary(campaign, ending, settings))))
     return ending.exit_status or int(_should_fail(campaign, settings))
 
@@ -106,8 +111,9 @@ def _summary(campaign: Campaign, ending: Ending, settings: Settings) -> Iterator
             yield from (f"  {line}" for line in list_findings.lines([e.finding for e in entries]))
     if unsaved := records.flush():
         yield f"\n{unsaved} of these could not be saved: the disk is full, or the corpus read-only."
+    yield f"\nThe report is {campaign.corpus.root / 'report.html'}"
     if first := next(iter(seen + unsure), None):
-        yield f"\nNext: fuzzer show {shlex.quote(str(campaign.corpus.folder(first.finding)))}"
+        yield f"Next: fuzzer show {shlex.quote(str(campaign.corpus.folder(first.finding)))}"
     elif not ending.exit_status:
         corpus = f" --corpus {shlex.quote(settings.corpus)}" * (settings.corpus != "corpus")
-        yield f"\nNo findings. Next, for what was covered: fuzzer status{corpus}"
+        yield f"No findings. Next, for a whole night: fuzzer run --duration 8h{corpus}"

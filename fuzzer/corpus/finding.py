@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from fuzzer.program.codec import pack
-from fuzzer.program.outcomes import Failure, Rate, Site, Stack
+from fuzzer.program.outcomes import Failure, Rate, SavedTensor, Site, Stack
+from fuzzer.program.remedies import Workaround
 from fuzzer.program.rules import Point, Rule
 from fuzzer.program.steps import Program, short_name
 
@@ -58,6 +59,9 @@ class Finding(Struct, kw_only=True):
     rule: Rule | None = None
     site: Site | None = None
     ops: tuple[str, ...] = ()  # Every public op that it has shown through.
+    workaround: Workaround | None = None
+    workarounds_tried: bool = False
+    launched: tuple[str, ...] = ()  # The driver's names for the kernels.
     takedowns: int = 0
     fixed_on: str | None = None  # The stack on which it last did not reproduce.
     returned: bool = False
@@ -71,12 +75,13 @@ class Finding(Struct, kw_only=True):
         return self.title
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     finding: Finding
     case: Case
     original: Case
     points: list[Point] = field(default_factory=list)
+    tensors: dict[str, SavedTensor] = field(default_factory=dict)
 
 
 def subject(failure: Failure) -> str:

@@ -2,6 +2,7 @@
 
 import re
 
+from fuzzer.corpus.advice import for_maintainers
 from fuzzer.corpus.finding import Entry, subject
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.steps import short_name
@@ -27,12 +28,25 @@ def render(entry: Entry, script: str) -> str:
     parts += ["## What happens", _table(facts(entry)), _block(case.failure.message)]
     if mismatch := case.failure.mismatch:
         parts.append(_text(tolerance(mismatch)))
+    if found := finding.workaround:
+        parts += [
+            "## Workaround",
+            _text(f"To avoid it, {found}. With that, {found.verified}. Cost: {found.cost}."),
+        ]
+    elif finding.workarounds_tried:
+        parts += [
+            "## Workaround",
+            "None of the substitutes and switches that were tried avoids it.",
+        ]
+    if finding.launched:
+        parts += ["## Kernels launched", _block("\n".join(finding.launched))]
     parts += ["## To reproduce", _block(script, "python")]
     if case.failure.stderr.strip():
         parts += ["## The end of stderr", _block(case.failure.stderr)]
     if finding.kernel_log:
         parts += ["## Kernel log", _block(finding.kernel_log)]
     parts += ["## Stack", _table(stack_facts(entry))]
+    parts += ["## Before you file it", "\n".join(f"- {line}" for line in for_maintainers(entry))]
     return "\n\n".join(parts) + "\n"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 import os
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ from fuzzer.corpus import files, markdown, repro
 from fuzzer.corpus.finding import Entry, Finding
 from fuzzer.errors import UsageError
 from fuzzer.program.codec import pack, unpack
+from fuzzer.program.outcomes import SavedTensor
 from fuzzer.program.rules import Point
 
 CASE, FINDING = "case.msgpack", "finding.json"
@@ -152,6 +154,12 @@ def _contents(entry: Entry) -> dict[str, bytes]:
         "original.msgpack": pack(entry.original),
         CASE: pack(entry.case),
         **({"points.msgpack": pack(entry.points)} if entry.points else {}),
+        # The standard library keeps NaN and infinity, which strict JSON would turn into null.
+        **(
+            {"tensors.json": json.dumps(msgspec.to_builtins(entry.tensors)).encode()}
+            if entry.tensors
+            else {}
+        ),
         "repro.py": script.encode(),
         "report.md": markdown.render(entry, script).encode(),
         FINDING: msgspec.json.format(msgspec.json.encode(entry.finding)) + b"\n",
@@ -171,9 +179,13 @@ def read_entry(folder: Path) -> Entry:
     entry = Entry(read_finding(folder), case := files.read_case(folder / CASE), case)
     if (folder / "original.msgpack").exists():
         entry.original = files.read_case(folder / "original.msgpack")
-    if (path := folder / "points.msgpack").exists():
-        try:
+    try:
+        if (path := folder / "points.msgpack").exists():
             entry.points = unpack(files.read_limited(path), list[Point])
-        except ValueError as error:
-            raise UsageError(f"{path}: damaged ({error})") from None
+        if (path := folder / "tensors.json").exists():
+            entry.tensors = msgspec.convert(
+                json.loads(files.read_limited(path)), dict[str, SavedTensor]
+            )
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UsageError(f"{path}: damaged ({error})") from None
     return entry

@@ -43,6 +43,7 @@ class Mismatch(Struct, frozen=True, omit_defaults=True):
     atol: float = 0.0
     worst_only: bool = False  # The tolerance holds only at `worst`.
     by_formula: bool = False  # The reference was the textbook formula.
+    picture: tuple[str, ...] = ()  # Rows of `#` for wrong and `.` for right.
     victim: Ref | None = None  # The tensor that was overwritten.
 
 
@@ -92,6 +93,12 @@ class Checked(Struct, frozen=True, array_like=True):
     elements: int = 0
 
 
+class SavedTensor(Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    values: list[float | int | bool]  # In row-major order.
+
+
 class Outcome(Struct, frozen=True, tag="outcome", omit_defaults=True):
     verdict: Verdict
     failure: Failure | None = None
@@ -103,6 +110,10 @@ class Outcome(Struct, frozen=True, tag="outcome", omit_defaults=True):
     tries: int = 1
     retire: bool = False
     free_memory: int | None = None  # On the device, every few seconds.
+    device_seconds: float = 0.0
+    peak_bytes: int = 0
+    tensors: dict[str, SavedTensor] = {}
+    launched: tuple[str, ...] = ()  # The driver's names for the kernels.
 
 
 class Avoid(Struct, frozen=True):
@@ -143,6 +154,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     seconds: float = 0.0  # and, if set, for about this long.
     careful: bool = False  # Check every upload, and every live tensor after every step.
     judge: bool = True  # False: look only for deaths and errors.
+    measure: bool = False  # Report `device_seconds` and `peak_bytes`.
+    evidence: bool = False  # Report `tensors` and `launched`.
     focus: Focus | None = None
     avoid: tuple[Avoid, ...] | None = ()  # None: as in the last request.
 
@@ -185,4 +198,5 @@ class WorkerSettings(Struct, frozen=True):
     env: dict[str, str] = {}
     flags: dict[str, bool] = {}
     setup: str | None = None
+    workarounds: str | None = None
     threads: int = 1

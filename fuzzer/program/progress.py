@@ -2,6 +2,7 @@
 
 import mmap
 import struct
+import time
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -26,6 +27,7 @@ class Progress:
         self.attempt, self.step, self.backward = 0, "", False
         self.phase: Phase = "start"
         self._ticks = 0
+        self.device_seconds = self._entered = 0.0
 
     @classmethod
     def create(cls, path: Path) -> "Progress":
@@ -34,6 +36,10 @@ class Progress:
 
     def enter(self, phase: Phase) -> None:
         self._ticks += 1
+        now = time.perf_counter()
+        if self.phase in ("upload", "kernel", "backward", "synchronize"):
+            self.device_seconds += now - self._entered
+        self._entered = now
         self.phase = phase
         fields = self._ticks, self.attempt, _PHASES.index(phase), self.backward, self.step.encode()
         _RECORD.pack_into(self._memory, 0, *fields)

@@ -3,16 +3,18 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import structlog
 from msgspec.structs import replace
 
 from fuzzer import platforms
+from fuzzer.corpus import workarounds
 from fuzzer.corpus.privacy import scrub, scrubbed
 from fuzzer.errors import UsageError
 from fuzzer.program import messages
 from fuzzer.program.outcomes import Failure, Outcome, Refusal, Stack, WorkerSettings
+from fuzzer.program.remedies import Remedy, switches_of
 from fuzzer.program.room import Room
 from fuzzer.supervisor.process import Launcher, Stopped, Worker
 from fuzzer.supervisor.stalls import Patience
@@ -71,8 +73,11 @@ class Bench:
                 raise Stopped
             delay = min(delay * 1.5, 30)
 
-    def open_with(self, switches: Mapping[str, str]) -> Worker | None:
-        return self._try_opening(replace(self.settings, env=self.settings.env | dict(switches)))[0]
+    def open_with(self, remedies: tuple[Remedy, ...]) -> Worker | None:
+        """Through the very module that the user would get."""
+        with self.launcher.scratch_file(workarounds.render(remedies)) as module:
+            env = self.settings.env | switches_of(remedies)
+            return self._try_opening(replace(self.settings, env=env, workarounds=str(module)))[0]
 
     def claim_blame(self) -> bool:
         """True for just one of the cases that were running when the device went down."""

@@ -87,6 +87,7 @@ class Casework:
             outcome.verdict == "passed"
             and outcome.tries == request.tries
             and stack.name == case.stack.name
+            and not self.runner.bench.settings.workarounds
         ):
             if not finding.fixed_on:
                 finding.fixed_on = str(stack)
@@ -153,6 +154,16 @@ class Casework:
             return False
         return not site.is_direct and not failure.backward
 
+    def _is_plainer(self, new: Entry, known: Entry) -> bool:
+        old_site, site = known.finding.site, new.finding.site
+        return bool(
+            site
+            and site.is_direct
+            and old_site
+            and not old_site.is_direct
+            and not self.records.is_old(known)
+        )
+
     def _count(self, entry: Entry, op: str, suspect: Entry | None = None) -> None:
         with self.records.lock:
             self.records.strikes(entry, self._device, op)
@@ -175,7 +186,9 @@ class Casework:
             self.records.save(suspect)
         log.warning("unconfirmed", finding=suspect.finding.id, what=suspect.finding.title)
 
-    def _trial(self, culprit: Culprit, but: Entry | None = None, steer: bool = True) -> Trial:
+    def _trial(
+        self, culprit: Culprit, but: Sequence[Entry | None] = (), steer: bool = True
+    ) -> Trial:
         avoid = self.records.avoid_everywhere(self._device, but) if steer else ()
         return Trial(self.runner, culprit, self.budget, avoid, self.on_other)
 
@@ -225,20 +238,12 @@ class Casework:
         )
         with self.records.lock:
             twin = self._twin(entry)
-            if twin and not (
-                site and site.is_direct and self._may_be_plainer(culprit.failure, twin)
-            ):
+            if twin and not self._is_plainer(entry, twin):
                 self._count(twin, culprit.failure.op, suspect)
                 return
-            if twin:
-                entry.finding.count += twin.finding.count
-                entry.finding.ops += twin.finding.ops
-                entry.finding.rule = twin.finding.rule and replace(twin.finding.rule, evidence="")
             self.records.save(entry)
             self.records.strikes(entry, self._device)
             self.records.remove(suspect)
-            if twin:
-                self.records.remove(twin)
         log.warning("finding", finding=entry.finding.id, what=entry.finding.title)
         self.explain(entry)
 
@@ -253,25 +258,30 @@ class Casework:
             None,
         )
 
-    def explain(self, entry: Entry, merge: bool = True) -> None:
+    def explain(self, entry: Entry) -> None:
         finding, culprit = entry.finding, culprit_of(entry.case)
         if finding.site is None:
             return
         self.runner.takedowns = finding.takedowns
-        relatives = self.relatives(culprit.failure.op)
-        explanation = explain(self._trial(culprit, but=entry), finding.site, relatives)
+        trial = self._trial(culprit, but=(entry, self._twin(entry)))
+        explanation = explain(trial, finding.site, self.relatives(culprit.failure.op))
         with self.records.lock:
             finding.rule, entry.points = explanation.rule, explanation.points
             finding.takedowns = self.runner.takedowns
-            twin = self._twin(entry) if merge and not self.records.is_old(entry) else None
-            if twin:
-                self._widen(twin, entry)
-                self._count(twin, culprit.failure.op, entry)
-                log.info("the same fault", finding=finding.id, same_as=twin.finding.id)
-                return
+            # An id that the user has seen never goes away.
+            while not self.records.is_old(entry) and (twin := self._twin(entry)):
+                kept, merged = (entry, twin) if self._is_plainer(entry, twin) else (twin, entry)
+                self._widen(kept, merged)
+                kept.finding.ops = tuple(dict.fromkeys(kept.finding.ops + merged.finding.ops))
+                self._count(kept, culprit.failure.op, merged)
+                log.info("the same fault", finding=merged.finding.id, same_as=kept.finding.id)
+                entry = kept
             self.records.strikes(entry, self._device)
             self.records.save(entry)
-        log.info("rule", finding=finding.id, rule=finding.rule.text or "none fits")
+        rule = entry.finding.rule
+        log.info(
+            "rule", finding=entry.finding.id, rule=rule.text if rule and rule.text else "none fits"
+        )
 
     def _widen(self, kept: Entry, other: Entry) -> None:
         """Refit the rule to both findings' points."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fuzzer import platforms
 from fuzzer.corpus.privacy import scrub_source
+from fuzzer.corpus.workarounds import switches_in
 from fuzzer.errors import UsageError
 from fuzzer.program.outcomes import WorkerSettings
 from fuzzer.supervisor.bench import Bench
@@ -42,9 +43,11 @@ def make_bench(
 ) -> Bench:
     cores = platforms.usable_cores()
     workers = settings.workers or max(min(cores // devices, _MOST_DEFAULT_WORKERS), 1)
+    module = Path(settings.workarounds).absolute() if settings.workarounds else None
     worker_settings = WorkerSettings(
         device=device,
-        env=(switches or {}) | settings.env,
+        env=(switches or {}) | settings.env | (switches_in(module) if module else {}),
+        workarounds=str(module) if module else None,
         flags=flags or {},
         setup=settings.setup and str(Path(settings.setup).absolute()),
         threads=max(cores // (workers * devices), 1),

@@ -15,17 +15,19 @@ from fuzzer.supervisor import kernel_log
 from fuzzer.supervisor.bench import Bench
 from fuzzer.supervisor.casework import Casework, case_of, signature
 from fuzzer.supervisor.records import Records
+from fuzzer.supervisor.remedy import find_workaround
 from fuzzer.triage.trial import Culprit
 
 _MOST_ALIKE = 3  # Suspects of one op, symptom and dtype that wait at once. More only raise a count.
 _RESET_SECONDS = 1.0
+_WORKAROUND_ATTEMPTS = 3
 _PERSISTENCE = 50_000, 60.0  # Tries and seconds.
 
 
 class Urgency(IntEnum):
     RECHECK = 0
     SUSPECT = 1
-    EXPLAIN = 2
+    WORKAROUND = 2
     SPARE_TIME = 3
 
 
@@ -49,6 +51,7 @@ class Docket:
         self._waiting: list[Job] = []
         self.active: list[Job] = []
         self._spent: Counter[tuple[object, ...]] = Counter()
+        self._attempts: dict[Entry, tuple[int, int]] = {}  # And how many findings were mended then.
         self._last_death = -_RESET_SECONDS
         self._lock = records.lock
         self._changed = threading.Condition(self._lock)
@@ -110,7 +113,7 @@ class Docket:
     def paused_ops(self) -> set[str]:
         """Ops that hang or took the device down, until a rule says how to avoid that."""
         with self._lock:
-            jobs = (job for job in self._waiting + self.active if job.urgency <= Urgency.EXPLAIN)
+            jobs = (job for job in self._waiting + self.active if job.urgency <= Urgency.SUSPECT)
             ops = {j.entry.case.failure.op for j in jobs if j.hangs or j.entry.finding.takedowns}
             return ops | {
                 entry.case.failure.op
@@ -149,12 +152,40 @@ class Docket:
             with self._lock:
                 self.active.remove(job)
                 self._spent[signature(job.entry.case)] += round(time.monotonic() - now)
+                self._queue_workarounds()
         return True
 
     def _add(self, job: Job) -> None:
         with self._changed:
             self._waiting.append(job)
             self._changed.notify_all()
+
+    def _queue_workarounds(self) -> None:
+        """A detour may need another fault's workaround first, so a poor result is tried again."""
+        queued = {job.entry for job in self._waiting + self.active}
+        seen = list(self._records.seen.values())
+        mended = sum(entry.finding.workaround is not None for entry in seen)
+        for entry in seen if not self._bench.settings.workarounds else ():
+            finding, (attempts, mended_then) = entry.finding, self._attempts.get(entry, (0, 0))
+            poor = finding.workaround is None or finding.workaround.kind == "cpu"
+            retry = poor and 0 < attempts < _WORKAROUND_ATTEMPTS and mended > mended_then + 1
+            if (
+                finding.rule
+                and entry not in queued
+                and (retry or not (attempts or finding.workarounds_tried))
+            ):
+                self._attempts[entry] = attempts + 1, len(seen) if retry else mended
+                work = partial(find_workaround, entry=entry)
+                urgency = Urgency.SPARE_TIME if retry else Urgency.WORKAROUND
+                self._add(
+                    Job(
+                        urgency,
+                        entry,
+                        "seeking a workaround for",
+                        work,
+                        time.monotonic() + 120 * retry,
+                    )
+                )
 
     def _recheck(self, casework: Casework, entry: Entry) -> None:
         casework.recheck(entry)

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +51,23 @@ class Launcher:
 
     _server_env: dict[str, str] | None = None  # There is one server, frozen at its launch.
 
-    def __init__(self, folder: Path | None = None, spawn: bool = False) -> None:
+    def __init__(self, spawn: bool = False) -> None:
         self.spawn = spawn or not platforms.can_fork()
         self.stop = threading.Event()
-        self._folder = Path(tempfile.mkdtemp(prefix="fuzzer-", dir=folder))
+        self._folder = Path(tempfile.mkdtemp(prefix="fuzzer-"))
         self._numbers, self._lock = itertools.count(), threading.Lock()
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def scratch_file(self, source: str) -> Iterator[Path]:
+        path = self._folder / f"{next(self._numbers)}.py"
+        path.write_text(source, "utf-8")
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
 
     def launch(self, settings: WorkerSettings) -> "Worker":
         stem = self._folder / str(next(self._numbers))

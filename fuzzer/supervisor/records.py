@@ -1,6 +1,7 @@
 """The faults that a run knows of, kept in step with the corpus."""
 
 import threading
+from collections.abc import Sequence
 
 import structlog
 from msgspec.structs import replace
@@ -99,9 +100,9 @@ class Records:
             self._steered.setdefault(device, set()).add(finding.id)
             self._refresh()
 
-    def avoid_everywhere(self, device: str, but: Entry | None = None) -> tuple[Avoid, ...]:
-        known = self.avoid.get(device, ())
-        return tuple(replace(a, ops=None) for a in known if not but or a.finding != but.finding.id)
+    def avoid_everywhere(self, device: str, but: Sequence[Entry | None] = ()) -> tuple[Avoid, ...]:
+        known, left_out = self.avoid.get(device, ()), {entry.finding.id for entry in but if entry}
+        return tuple(replace(a, ops=None) for a in known if a.finding not in left_out)
 
     def confirmed(self, finding_id: str) -> Entry | None:
         return self._entries.get((True, finding_id))
@@ -109,15 +110,16 @@ class Records:
     def _refresh(self) -> None:
         for device, ids in self._steered.items():
             entries = (self.confirmed(finding_id) for finding_id in sorted(ids))
-            self.avoid[device] = tuple(a for entry in entries if entry and (a := _avoid(entry)))
+            self.avoid[device] = tuple(a for entry in entries if entry and (a := avoid_of(entry)))
 
 
-def _avoid(entry: Entry) -> Avoid | None:
+def avoid_of(entry: Entry, everywhere: bool = False) -> Avoid | None:
     finding = entry.finding
     if finding.rule is None:
         return None
     fatal = entry.case.failure.symptom not in SILENT
-    return Avoid(finding.id, finding.rule, fatal, None if fatal else finding.ops)
+    costly = fatal or finding.rule.after  # To meet again through another op.
+    return Avoid(finding.id, finding.rule, fatal, None if everywhere or costly else finding.ops)
 
 
 def is_cumulative(avoid: Avoid) -> bool:

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from fuzzer.corpus.privacy import scrubbed
 from fuzzer.program.outcomes import SILENT, Avoid, Outcome, Request
+from fuzzer.program.remedies import Remedy
 from fuzzer.program.steps import Program
 from fuzzer.supervisor.bench import Bench
 from fuzzer.supervisor.process import Stopped, Worker
@@ -33,7 +34,7 @@ class Runner:
         self._worker: Worker | None = None
         self._epoch = 0
         self._avoid: tuple[Avoid, ...] = ()
-        self._switches: Mapping[str, str] = {}
+        self._remedies: tuple[Remedy, ...] = ()
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
@@ -47,8 +48,8 @@ class Runner:
     def ready(self) -> None:
         if self._worker and self._epoch != self.bench.epoch:  # A reset kills every context.
             self.close()
-        if self._worker is None and self._switches:
-            self._worker = self.bench.open_with(self._switches)
+        if self._worker is None and self._remedies:
+            self._worker = self.bench.open_with(self._remedies)
         elif self._worker is None:
             self._worker = self.bench.open()
         self._epoch = self.bench.epoch
@@ -60,12 +61,12 @@ class Runner:
         fresh: bool = False,
         alone: bool = False,
         wait: Wait = "usual",
-        switches: Mapping[str, str] | None = None,
+        remedies: tuple[Remedy, ...] = (),
     ) -> Outcome:
         """For triage: an outcome that an outage or an outside kill spoiled is tried again."""
-        if (fresh and self.history) or (switches or {}) != self._switches:
+        if (fresh and self.history) or remedies != self._remedies:
             self.close()
-        self._switches = switches or {}
+        self._remedies = remedies
         outages = 0
         for _ in range(3):
             self._before(request.program)
@@ -87,7 +88,7 @@ class Runner:
         self.ready()
         worker, epoch, cost = self._worker, self._epoch, request.program.cost()
         if worker is None:
-            return Outcome("lost", reason="the device does not open with these switches"), False
+            return Outcome("lost", reason="the device does not open with these workarounds"), False
         if request.avoid is self._avoid:
             request = replace(request, avoid=None)
         elif request.avoid is not None:
@@ -110,6 +111,7 @@ class Runner:
         if failure is None:
             return outcome, False
         if failure.symptom not in SILENT:
+            self._remedies = ()  # A fresh, plain worker is the health check.
             self.ready()
         failure = scrubbed(failure, self.bench.settings.env)
         return replace(outcome, failure=failure), self.bench.epoch != epoch

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fuzzer.program import edits
 from fuzzer.program.layouts import PLAIN
-from fuzzer.program.sizes import value_of
+from fuzzer.program.sizes import Dim, Size, value_of
 from fuzzer.program.steps import Arg, Call, Program, Ref
 
 # Without these an op means something else, or has a default that depends on the dtype.
@@ -48,6 +48,13 @@ def other_arguments(call: Call, rank: int) -> Iterator[Call]:
             yield _with(call, call.args, call.kwargs | {name: other})
 
 
+def _lacking(size: Dim, arg: Arg) -> Arg:
+    """A shape argument loses the axis too."""
+    if isinstance(arg, tuple) and isinstance(size, Size):
+        return tuple(item for item in arg if item != size)
+    return arg
+
+
 def lower_rank(program: Program) -> Iterator[Program]:
     """For a lone call: its operands of the highest rank, without an axis of size 1."""
     inputs, calls = program.inputs(), program.calls()
@@ -62,7 +69,10 @@ def lower_rank(program: Program) -> Iterator[Program]:
             continue
         kwargs = call.kwargs | {"dim": dim % rank - rank + (axis > dim % rank)}
         shape = tuple(n for n in call.shape or () if n != size)
-        lower = replace(call, kwargs={name: kwargs[name] for name in call.kwargs}, shape=shape)
+        args = tuple(_lacking(size, arg) for arg in call.args)
+        lower = replace(
+            call, args=args, kwargs={name: kwargs[name] for name in call.kwargs}, shape=shape
+        )
         smaller = edits.with_step(program, lower)
         for step in inputs:
             if len(step.shape) == rank:

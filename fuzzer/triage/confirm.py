@@ -64,7 +64,8 @@ class Confirmation:
         self, program: Program, tries: int = _REPEATS, seconds: float = _REPEAT_SECONDS
     ) -> Culprit | None:
         """A cumulative fault strikes at the same count every time; a flaky one does not."""
-        request = careful(program, tries=tries, seconds=seconds)
+        silent = self._failure.symptom in SILENT
+        request = careful(program, tries=tries, seconds=seconds * (1 if silent else 4), judge=silent)
         first = self._fresh(request)
         if first.failure is None:
             return None

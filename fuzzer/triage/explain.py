@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from fuzzer.program import edits
 from fuzzer.program.outcomes import Failure, Site
-from fuzzer.program.rules import CALLS, VALUE_FEATURES, Point, Rule
+from fuzzer.program.rules import CALLS, Point, Rule
 from fuzzer.program.steps import FLOAT_TYPES, Action, Input, Loop, Program, label
 from fuzzer.triage import nearby, wording
-from fuzzer.triage.fit import Fit, fit
+from fuzzer.triage.fit import FLOAT_VALUES, INDICES, Fit, fit
 from fuzzer.triage.trial import Spent, Trial
 
 _FRESH_POINTS = 60
@@ -33,11 +33,12 @@ def irrelevant_features(program: Program) -> list[str]:
     """A shrunk case keeps a loop, or unusual values, only if they matter."""
     ignored = [] if program.has_loop() else [CALLS]
     if not nearby.unusual_inputs(program):
-        indices = any(
-            step.values.kind in ("integers", "distinct") and step.fixed_values
+        indexes = any(
+            step.values.kind in ("integers", "distinct")
             for step in program.inputs()
+            if step.fixed_values
         )
-        ignored += [name for name in VALUE_FEATURES if name != "max" or not indices]
+        ignored += [FLOAT_VALUES] if indexes else [FLOAT_VALUES, INDICES]
     return ignored
 
 
@@ -123,13 +124,23 @@ class _Study:
         names = sorted(base.sizes, key=lambda name: -base.sizes[name])
         for name in names:
             self._sizes(name, [base.sizes[name] - 1, base.sizes[name] // 2])
-        self._each(nearby.other_dtypes(base))
+        self._dtypes(names[0] if names else None)
         self._each(nearby.other_calls(base, self._step), edited=True)
         for name in names:
             self._upwards(name)
         self._each(nearby.other_values(base))
         self._scale_down()
         self._each(itertools.islice(nearby.other_layouts(base), 2 if self._costly else None))
+        self._each(self._near.relatives_at_edge() if not self._costly else (), edited=True)
+
+    def _dtypes(self, largest: str | None) -> None:
+        """A dtype that passes may only be smaller in bytes."""
+        for program in nearby.other_dtypes(self._base):
+            if self._record(program) is False and largest and (size := program.sizes[largest]) > 8:
+                for doubled in 2 * size - 1, 2 * size, 2 * size + 1:
+                    larger = edits.with_sizes(program, {largest: doubled})
+                    if doubled > program.limits_of(largest)[1] or self._record(larger):
+                        break
 
     def _each(self, programs: Iterable[Program], edited: bool = False) -> None:
         for program in programs:

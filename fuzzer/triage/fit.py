@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from fuzzer.program.rules import CALLS, VALUE_FEATURES, Condition, Feature, Point, read
 
+FLOAT_VALUES, INDICES = "float values", "integer values"
 _MOST_CONDITIONS = 5
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3, 5, 6, 7)
 _GREY = 0.1  # A threshold on float values is blurred by whatever else is in the tensor.
 # Among features that explain the same points, the earlier is the likelier cause.
-_PREFERRED = """dtype shape[dim] gapped channels_last offset expanded shape[-1] shape[-2] numel rows
-    slices shape[1] shape[0] plane batches bytes magnitude max min spread""".split()
+_PREFERRED = """dtype shape[dim] gapped channels_last strided offset expanded shape[-1] shape[-2] numel rows
+    slices rank shape[1] shape[0] plane batches bytes magnitude max min spread""".split()
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class _Candidate:
 
 
 def fit(points: Sequence[Point], ignored: Collection[str] = ()) -> Fit:
-    """`ignored` lists the endings of features that are known not to matter."""
+    """`ignored` lists the aspects that are known not to matter: FLOAT_VALUES, INDICES, CALLS."""
     failing = [point for point in points if point.failed]
     passing = [point for point in points if not point.failed]
     names = dict.fromkeys(name for point in points for name in point.features)
-    plain = [name for name in names if name.rpartition(".")[2] not in ignored]
+    plain = [name for name in names if _aspect(name, points) not in ignored]
     everything = 2 ** len(passing) - 1
     candidates = _candidates(plain, failing, passing)
     chosen = _cover(candidates, everything)
@@ -56,6 +57,12 @@ def fit(points: Sequence[Point], ignored: Collection[str] = ()) -> Fit:
         key=lambda c: (_rank(c.feature), c.feature, c.modulus, "<" in c.test),
     )
     return Fit(tuple(conditions), sum(candidate.cost for candidate in chosen), exact)
+
+
+def _aspect(name: str, points: Sequence[Point]) -> str:
+    if name.rpartition(".")[2] not in VALUE_FEATURES:
+        return name
+    return INDICES if all(type(p.features.get(name, 0)) is int for p in points) else FLOAT_VALUES
 
 
 def _relaxed(
@@ -126,11 +133,10 @@ def _conditions(
     """Conditions that hold for every failing value, with the price of each."""
     if not all(type(value) in (int, float) for value in fails):
         if passes - fails and len(fails) <= 3 and not any(type(v) in (int, float) for v in fails):
-            price = 1.0 if len(fails) == 1 or name.endswith("dtype") else 1.6
-            yield (
-                Condition(name, "in", tuple(sorted(fails, key=str))),
-                price + (fails == {None}) / 4,
-            )
+            price = 1 + (len(fails) - 1) * (0.1 if name.endswith("dtype") else 0.6)
+            # That an axis or a list item is missing is a roundabout way to state a rank.
+            price += (None in fails) * (1 if name.endswith("]") else 0.25)
+            yield Condition(name, "in", tuple(sorted(fails, key=str))), price
         return
     numbers = sorted(value for value in fails if isinstance(value, int | float))
     others = [value for value in passes if isinstance(value, int | float)]

@@ -109,6 +109,10 @@ class Neighbourhood:
         self._relatives = list(transplants(program, relatives))
         self.most_cost = max(2**19, 5 * program.cost())
 
+    def relatives_at_edge(self) -> list[Program]:
+        affordable = [one for one in self._relatives if one.cost() <= self.most_cost]
+        return self._rng.sample(affordable, min(len(affordable), 2**25 // self.most_cost + 4))
+
     def forget(self, call: Step) -> None:
         """This call doesn't reach the guilty kernel."""
         self._relatives = [one for one in self._relatives if one.steps[-1] != call]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fuzzer.program import edits
 from fuzzer.program.codec import pack
 from fuzzer.program.layouts import PLAIN, SIMPLE_LAYOUTS
+from fuzzer.program.sizes import Size
 from fuzzer.program.steps import (
     FLOAT_TYPES,
     Call,
@@ -198,7 +199,10 @@ def _without_orphans(program: Program, before: Call, after: Call) -> Program:
 def merge_sizes(program: Program, _: str) -> Iterator[Program]:
     """Where only a product matters, one size can carry all of it."""
     large = [name for name, size in program.sizes.items() if size > 1]
-    for first, second in itertools.permutations(large, 2):
+    ends = [step.shape[-1] for step in program.inputs()[:1] if step.shape]
+    last = [name for name in program.sizes if Size(name) in ends]  # The best one to carry it.
+    pairs = [*itertools.product(large, last), *itertools.permutations(large, 2)]
+    for first, second in (pair for pair in pairs if pair[0] != pair[1]):
         merged = program.sizes[first] * program.sizes[second]
         if program.limits_of(first)[0] <= 1 and merged <= program.limits_of(second)[1]:
             candidate = edits.with_sizes(program, {first: 1, second: merged})

@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from fuzzer.program.outcomes import SILENT, Avoid, Failure, Focus, Outcome, Rate, Request
+from fuzzer.program.remedies import Remedy
 from fuzzer.program.steps import Program
 
 # How long a stalled worker is given: after a known hang, in fuzzing, or to rule out a compiler.
@@ -24,7 +25,7 @@ class Runner(Protocol):
         fresh: bool = False,
         alone: bool = False,
         wait: Wait = "usual",
-        switches: Mapping[str, str] | None = None,
+        remedies: tuple[Remedy, ...] = (),
     ) -> Outcome:
         """`fresh`: in a new worker. `alone`: with the device otherwise idle."""
 

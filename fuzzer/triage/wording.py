@@ -109,8 +109,10 @@ def _clause(condition: Condition, points: Sequence[Point]) -> str:
             return f"{owner} {_STATES[ending][not values[0]]}"
     if values in ((None,), ("given",)):
         return f"{feature} is given" if values[0] else f"there is no {owner or feature}"
+    if len(values) == 1 and isinstance(values[0], bool):
+        return f"{feature} is {values[0]}"
     if ending == "dtype":
-        same = all(p.features.get(feature) == _first_dtype(p) for p in points)
+        same = all(p.features.get(feature) == _first_dtype(p) for p in points if p.failed)
         return f"{'dtype' if same else owner} is {' or '.join(map(str, values))}"
     if " - " in feature:
         first, second = (_term(part, points) for part in feature.split(" - "))
@@ -142,35 +144,18 @@ def _term(feature: str, points: Sequence[Point]) -> str:
 
 
 def size_names(feature: str, points: Sequence[Point]) -> tuple[str, ...]:
-    """The named sizes whose product the feature is, in every case shaped like the shrunk one."""
-    first = points[0]
+    """The named sizes whose product the feature is, in nearly every case that has them."""
     if feature.endswith((".max", ".rank")):
         return ()
-    alike = [
-        point
-        for point in points
-        if point.sizes.keys() == first.sizes.keys() and read(point.features, feature) is not None
-    ]
+    best: tuple[str, ...] = ()
+    most = 0.92  # A few cases had `dim` or another argument changed, which moves the names.
     for count in range(1, 5):
-        for names in itertools.combinations(first.sizes, count):
-            agree = sum(
+        for names in itertools.combinations(points[0].sizes, count):
+            agreements = [
                 read(point.features, feature) == math.prod(point.sizes[name] for name in names)
-                for point in alike
-            )
-            # A few cases had `dim` or another argument changed, which moves the names.
-            if agree >= 0.93 * len(alike) and _needs_all(feature, names, alike):
-                return names
-    return ()
-
-
-def _needs_all(feature: str, names: tuple[str, ...], points: Sequence[Point]) -> bool:
-    """No other size moves the feature, in cases that differ from the first by that size alone."""
-    first = points[0]
-    for point in points:
-        changed = [name for name, size in point.sizes.items() if size != first.sizes[name]]
-        if len(changed) == 1 and changed[0] not in names:
-            ratio = point.sizes[changed[0]] / max(first.sizes[changed[0]], 1)
-            value, start = read(point.features, feature), read(first.features, feature)
-            if isinstance(start, int) and value == start * ratio:
-                return False
-    return True
+                for point in points
+                if point.sizes.keys() >= set(names) and read(point.features, feature) is not None
+            ]
+            if agreements and agreements[0] and (share := sum(agreements) / len(agreements)) > most:
+                best, most = names, share
+    return best

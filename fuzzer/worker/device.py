@@ -35,6 +35,12 @@ class Device:
     def empty_cache(self) -> None:
         self._optional("empty_cache")
 
+    def take_peak_bytes(self) -> int:
+        """The most memory in use since the last call, or 0 if the backend keeps no count."""
+        peak = self._fact("max_memory_allocated")
+        self._fact("reset_peak_memory_stats")
+        return int(peak or 0)
+
     def allows_tf32(self, kind: str | None) -> bool:
         flag = {"matmul": "cuda.matmul.allow_tf32", "conv": "cudnn.allow_tf32"}.get(kind or "")
         if flag is None or self.type != "cuda":

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from fuzzer.ops import recipes
+from fuzzer.ops import kernels, recipes
 from fuzzer.ops.table import OPS
 from fuzzer.program import messages
 from fuzzer.program.layouts import PLAIN
@@ -18,7 +18,7 @@ from fuzzer.program.outcomes import Checked, Failure, Mismatch, Outcome, Request
 from fuzzer.program.progress import Progress
 from fuzzer.program.sizes import Size, shape_of, value_of
 from fuzzer.program.steps import HOST, Action, Call, Input, Program, Ref, Step, Values, op_of
-from fuzzer.worker import calls, kernels, oracle
+from fuzzer.worker import calls, evidence, oracle
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import Memory
 from fuzzer.worker.reference import Reference
@@ -39,6 +39,7 @@ class Execution:
         self._memory = Memory(self._download)
         self._checked: list[Checked] = []
         self._made: dict[str, Tensor] = {}
+        self._shown: dict[str, Tensor] = {}  # What a mismatch was between.
         self._postponed: dict[str, Callable[[], None]] = {}
         self._step: Step = Action("nothing", "synchronize")
         self._reference: Reference | None = None
@@ -48,7 +49,8 @@ class Execution:
         try:
             self._run_steps()
         except _Failed as failed:
-            return self._ended("failed", failure=failed.failure)
+            tensors = evidence.saved(self._shown) if self._request.evidence else {}
+            return replace(self._ended("failed", failure=failed.failure), tensors=tensors)
         except Avoided as avoided:
             return replace(self._ended("avoided", avoided.finding), retire=avoided.retire)
         except Exception as error:
@@ -233,6 +235,13 @@ class Execution:
                 judgement, max(t.numel() for t in (*got, *self._reference.operands.values()))
             )
             return
+        self._shown = {ref.name: tensor for ref, tensor in self._reference.operands.items()}
+        if self._reference.gradient is not None:
+            self._shown["gradient"] = self._reference.gradient
+        self._shown |= {
+            "got": got[judgement.result],
+            "expected": self._reference.expected[judgement.result],
+        }
         if judgement.shape == got[judgement.result].shape and judgement.worst:
             self._check_download(results[judgement.result], got[judgement.result], judgement.worst)
         self._progress.enter("backward" if self._progress.backward else "kernel")
@@ -243,6 +252,7 @@ class Execution:
             return
         ref, now, wrong = changed
         mismatch = oracle.describe(0, now, self._memory.flat(self._memory[ref]), wrong)
+        self._shown = {"got": now, "expected": self._memory.flat(self._memory[ref])}
         self._check_download(recipes.storage(self._memory[ref]), now, mismatch.worst)
         if ref.name == self._step.name:
             self._progress.enter("upload")

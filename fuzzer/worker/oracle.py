@@ -13,6 +13,7 @@ from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.sizes import value_of
 from fuzzer.worker.calls import resolve
 from fuzzer.worker.device import Device
+from fuzzer.worker.evidence import picture
 from fuzzer.worker.precision import Precision
 from fuzzer.worker.reference import Reference, Rounding, root_mean_square
 
@@ -84,6 +85,7 @@ def describe(
         first=tuple(int(line[0]) for line in lines),
         last=tuple(int(line[-1]) for line in lines),
         worst=worst,
+        picture=picture(wrong),
         got=f"{got[worst].item():.7g}",
         expected=f"{expected[worst].item():.7g}",
     )

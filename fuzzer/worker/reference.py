@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fuzzer.ops import formulas, recipes
+from fuzzer.ops.kernels import Interceptor
 from fuzzer.ops.table import OPS
 from fuzzer.program.steps import Call, Program
 from fuzzer.worker.calls import HOST, Binding, Operands, gradients, resolve, with_leaves
-from fuzzer.worker.kernels import Interceptor
 
 # Kernels that only move or select values, and so round nothing.
 _NEVER_ROUND = re.compile(

@@ -12,6 +12,7 @@ from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import Launch, Outcome, Refusal, Reply, Request, WorkerSettings
 from fuzzer.program.progress import Progress
 from fuzzer.worker.device import Device, apply_flags
+from fuzzer.worker.evidence import kernel_names
 from fuzzer.worker.execute import Execution
 from fuzzer.worker.watch import Watch
 
@@ -28,6 +29,9 @@ def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None
         apply_flags(settings.flags)
         if settings.setup:
             runpy.run_path(settings.setup, run_name="setup")
+        if settings.workarounds:
+            doing = f"the workarounds in {settings.workarounds} failed"
+            runpy.run_path(settings.workarounds, run_name="workarounds")
         doing = f"cannot open {settings.device or 'the GPU'}"
         progress.enter("open")
         device = Device(settings.device)
@@ -51,6 +55,21 @@ def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None
 
 def _answer(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:
     watch.prepare(request)
+    if request.evidence:
+        with kernel_names(device.type) as names:
+            outcome = _repeat(request, device, watch, progress)
+        return replace(outcome, launched=tuple(names[:40]))
+    if request.measure:
+        progress.device_seconds = 0
+        device.take_peak_bytes()
+        outcome = _repeat(request, device, watch, progress)
+        return replace(
+            outcome, device_seconds=progress.device_seconds, peak_bytes=device.take_peak_bytes()
+        )
+    return _repeat(request, device, watch, progress)
+
+
+def _repeat(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:
     started = time.monotonic()
     for attempt in range(request.tries):
         progress.attempt = attempt

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fuzzer.ops import recipes
+from fuzzer.ops import kernels, recipes
+from fuzzer.ops.features import features_of
 from fuzzer.program.outcomes import Avoid, Focus, Request
 from fuzzer.program.rules import CALLS, Kernel
 from fuzzer.program.steps import Action, Step, label
-from fuzzer.worker import kernels
 from fuzzer.worker.device import Device
-from fuzzer.worker.features import features_of
 from fuzzer.worker.memory import viewed_like
 
 

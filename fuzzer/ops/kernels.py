@@ -59,7 +59,10 @@ def identify(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, dict[st
         device, dtype = named["device"] or source.device, named["dtype"] or source.dtype
         return transfer(source, device, dtype, named["non_blocking"])
     if name in _GEMMS:
-        return _GEMMS[name], {_GEMM_OPERANDS.get(key, key): arg for key, arg in named.items()}
+        name, named = (
+            _GEMMS[name],
+            {_GEMM_OPERANDS.get(key, key): arg for key, arg in named.items()},
+        )
     first = "mat1" if name in _GEMMS.values() else "input"
     named = {first if key == "self" else key: arg for key, arg in named.items()}
     return name, named | {"in_place": func._schema.is_mutable}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuzzer.ops import recipes
+from fuzzer.ops.recipes import move
 from fuzzer.program.rules import Features
 
 _MOST_VALUES = 2**24
@@ -72,7 +72,7 @@ def _tensor_features(tensor: Tensor, dims: list[int], values: bool) -> Features:
         found |= {"rows": math.prod(shape[:-1]), "batches": math.prod(shape[:-2])}
         found["plane"] = shape[-2] * shape[-1]
     if values and 0 < tensor.numel() <= _MOST_VALUES and tensor.dtype != torch.bool:
-        found |= _values(recipes.move(tensor, "cpu"), sorted(along) or [-1])
+        found |= _values(move(tensor, "cpu"), sorted(along) or [-1])
     return found
 
 

@@ -1,0 +1,62 @@
+"""`fuzzer workarounds`"""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+from fuzzer.cli import complain, logs, printable
+from fuzzer.cli.common import settings_from, write_output
+from fuzzer.corpus import workarounds
+from fuzzer.corpus.finding import Entry
+from fuzzer.corpus.store import Corpus
+from fuzzer.errors import UsageError
+from fuzzer.generate import catalogue
+from fuzzer.generate.schedule import Schedule
+from fuzzer.supervisor.bench import CannotOpen, DeviceGone
+from fuzzer.supervisor.campaign import budget_of
+from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.remedy import verify_together
+from fuzzer.supervisor.replay import bench_for
+from fuzzer.supervisor.runner import Runner
+
+
+def main(options: argparse.Namespace) -> int:
+    settings, output = settings_from(options), options.output
+    if output.is_file() and b"Written by `fuzzer workarounds`" not in output.read_bytes()[:400]:
+        raise UsageError(
+            f"{output} exists, and is not a workarounds module; choose another --output"
+        )
+    entries = Corpus(Path(settings.corpus)).require().entries(complain)
+    broken = [e for e in entries if e.finding.status == "confirmed" and not e.finding.fixed_on]
+    offered = [entry for entry in broken if entry.finding.workaround]
+    kept: list[Entry] = []
+    logs.configure()
+    if offered:
+        with contextlib.closing(Launcher(spawn=settings.spawn)) as launcher:
+            runner = Runner(bench_for(launcher, settings, offered[0].case))
+            relatives = Schedule(catalogue.load(), 0).relatives
+            try:
+                kept = verify_together(runner, offered, broken, relatives, budget_of(settings))
+            except (CannotOpen, DeviceGone) as error:
+                raise UsageError(f"cannot use the device: {error}") from None
+            finally:
+                runner.close()
+    unavoided = [
+        f"{entry.finding.id}: {entry.finding.headline} "
+        + (
+            "(its workaround failed beside the others)"
+            if entry.finding.workaround
+            else "(no workaround found)"
+        )
+        for entry in broken
+        if entry not in kept
+    ]
+    remedies = tuple(remedy for entry in kept if (remedy := workarounds.remedy_of(entry)))
+    write_output(output, workarounds.render(remedies, unavoided))
+    lines = [
+        f"Wrote {output}. It avoids {len(kept)} of {len(broken)} faults; import it before torch."
+    ]
+    lines += [f"  {remedy.finding}: {remedy.workaround}" for remedy in remedies]
+    lines += ["Not avoided:", *(f"  {line}" for line in unavoided)] if unavoided else []
+    print(printable("\n".join(lines)))
+    return 0

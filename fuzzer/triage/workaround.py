@@ -1,0 +1,149 @@
+"""Tries substitutes and switches, cheapest first, until one makes the fault go away."""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from fuzzer.program import edits
+from fuzzer.program.outcomes import Avoid, Outcome, Site
+from fuzzer.program.remedies import FLAG_REMEDIES, SWITCH_REMEDIES, Remedy, Workaround
+from fuzzer.program.steps import Program
+from fuzzer.triage.nearby import Neighbourhood
+from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, careful
+
+_WRITTEN_OUT = "softmax log_softmax layer_norm rms_norm gelu silu mish scaled_dot_product_attention"
+_TRANSFERS = ("upload", "download", "copy")
+_FRESH_CASES, _LEAST_FRESH_CASES, _MOST_DRAWS = 20, 3, 120
+_KNOWN_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_MEMORY = {
+    "formula": "a few float32 intermediates, the size of the result or of attention's scores",
+    "contiguous": "a copy of each operand",
+    "dtype": "a wider copy of each operand and result",
+    "halves": "a copy of the operands and the result",
+    "cpu": "a host copy of each operand and result",
+}
+
+
+def candidates(site: Site, device: str, dtype: str) -> Iterator[Workaround]:
+    kernel, features = site.kernel.name, site.kernel.features
+
+    def relevant(words: tuple[str, ...], reader: str) -> bool:
+        may_read = reader in ("", device) or (device not in _KNOWN_DEVICES and reader == "cuda")
+        return may_read and (not words or any(word in kernel for word in words))
+
+    if kernel in _WRITTEN_OUT.split():
+        yield Workaround("formula")
+    if any(
+        value is True for name, value in features.items() if name.endswith((".strided", ".offset"))
+    ):
+        yield Workaround("contiguous")
+    if kernel not in _TRANSFERS and "float" in dtype and dtype != "float64":
+        yield Workaround("dtype", "float64" if dtype == "float32" else "float32")
+    axes = {
+        "mm": ("rows", "columns", "inner"),
+        "bmm": ("inner", "rows", "columns"),
+        "sum": ("dim",),
+    }
+    yield from (Workaround("halves", axis) for axis in axes.get(kernel, ()))
+    yield from (Workaround("flag", name) for name, use in FLAG_REMEDIES.items() if relevant(*use))
+    yield from (
+        Workaround("switch", name) for name, use in SWITCH_REMEDIES.items() if relevant(*use)
+    )
+    if kernel not in _TRANSFERS and device != "cpu":
+        yield Workaround("cpu")
+
+
+@dataclass
+class Search:
+    runner: Runner
+    culprit: Culprit
+    original: Program  # The failing step at its full size.
+    site: Site
+    remedy: Remedy  # With any workaround.
+    others: tuple[Remedy, ...]  # A detour may launch other faults' kernels.
+    avoid: tuple[Avoid, ...]  # Other faults that have no workaround.
+    relatives: Sequence[Program]
+    budget: Budget
+    _deadline: float = 0
+
+    def find(self) -> Workaround | None:
+        self._deadline = time.monotonic() + 3 * self.budget.seconds
+        dtypes = (v for name, v in self.site.kernel.features.items() if name.endswith(".dtype"))
+        with contextlib.suppress(Spent):
+            for workaround in candidates(self.site, self.remedy.device, str(next(dtypes, ""))):
+                remedies = (*self.others, replace(self.remedy, workaround=workaround))
+                if (fresh := self.verify(remedies)) is not None:
+                    verified = f"the shrunk case, the original and {fresh} fresh cases inside the rule pass"
+                    return replace(
+                        workaround, verified=verified, cost=self._cost(workaround, remedies)
+                    )
+        return None
+
+    def verify(self, remedies: tuple[Remedy, ...]) -> int | None:
+        """How many fresh cases passed, or None if anything that it should mend still fails."""
+        self._deadline = max(self._deadline, time.monotonic() + self.budget.seconds / 2)
+        if self._run(self.culprit.program, remedies).verdict != "passed":
+            return None
+        if self.runner.fits(self.original):
+            if self._run(self.original, remedies, avoid=self.avoid).verdict in (
+                "failed",
+                "invalid",
+                "unsupported",
+            ):
+                return None
+        near = Neighbourhood(self.culprit.program, self.relatives, random.Random(1))
+        focus, rule = replace(self.site.focus, only=None, ordinal=None), self.remedy.rule
+        passed, started = 0, time.monotonic()
+        for _ in range(_MOST_DRAWS):
+            hurried = (
+                passed >= _LEAST_FRESH_CASES
+                and time.monotonic() - started > self.budget.seconds / 10
+            )
+            if passed == _FRESH_CASES or hurried:
+                break
+            if not self.runner.fits(program := near.draw()):
+                continue
+            outcome = self._run(program, remedies, focus=focus, avoid=self.avoid)
+            if any(k.name == rule.kernel and rule.holds(k.features) for k in outcome.kernels):
+                if outcome.failure:
+                    return None
+                passed += outcome.verdict == "passed"
+        return passed if passed >= _LEAST_FRESH_CASES else None
+
+    def _run(self, program: Program, remedies: tuple[Remedy, ...], **options: object) -> Outcome:
+        if time.monotonic() > self._deadline or self.runner.takedowns >= self.budget.takedowns:
+            raise Spent
+        tries = self.culprit.rate.tries_to_see(0.9999 if program is self.culprit.program else 0.9)
+        request = careful(program, tries=tries, seconds=self.budget.seconds / 2, **options)
+        fresh = self.culprit.first_call or (program.has_loop() and program is self.culprit.program)
+        hangs = self.culprit.failure.symptom == "hang"
+        return self.runner.run(
+            request, fresh=fresh, wait="short" if hangs else "usual", remedies=remedies
+        )
+
+    def _cost(self, workaround: Workaround, remedies: tuple[Remedy, ...]) -> str:
+        """Against the same call, or where that would die, against one just outside the rule."""
+        program = plain = self.culprit.program
+        if not self.culprit.silent and program.sizes:
+            name = max(program.sizes, key=lambda name: program.sizes[name])
+            plain = edits.with_sizes(program, {name: program.sizes[name] - 1})
+        with_it, without = self._measure(program, remedies), self._measure(plain, ())
+        text = f"{with_it.device_seconds * 1e3:.2g} ms on the shrunk case"
+        if without.verdict == "passed":
+            text += f", against {without.device_seconds * 1e3:.2g} ms " + (
+                "without" if plain is program else "just outside the rule"
+            )
+        if with_it.peak_bytes:
+            return f"{text}; peak device memory {with_it.peak_bytes:,} bytes, against {without.peak_bytes:,}"
+        return f"{text}; memory: {_MEMORY.get(workaround.kind, 'nothing more')}"
+
+    def _measure(self, program: Program, remedies: tuple[Remedy, ...]) -> Outcome:
+        request = careful(program, judge=False, measure=True)
+        runs = [self.runner.run(request, fresh=True, wait="short", remedies=remedies)]
+        if runs[0].verdict == "passed" and not program.has_loop():
+            runs += [self.runner.run(request, remedies=remedies) for _ in range(2)]
+        return min(runs, key=lambda outcome: outcome.device_seconds)
