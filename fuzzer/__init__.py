@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fuzzer.generate.builder import Builder, Tensor
     from fuzzer.generate.strategy import ALL_TYPES, FLOATS, NUMBERS, strategy
+    from fuzzer.ops.custom import kernel
     from fuzzer.program.sizes import Dim, Size, larger, product, smaller
     from fuzzer.program.steps import DEVICE, HOST, DType, Values
 
@@ -21,12 +22,13 @@ __all__ = [
     "Size",
     "Tensor",
     "Values",
+    "kernel",
     "larger",
     "product",
     "smaller",
     "strategy",
 ]
-_HOMES = ("program.sizes", "program.steps", "generate.builder", "generate.strategy")
+_HOMES = ("program.sizes", "program.steps", "ops.custom", "generate.builder", "generate.strategy")
 
 
 def __getattr__(name: str) -> object:

@@ -42,6 +42,15 @@ def _switch(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
     parser.add_argument(flag, action="store_true", default=None, help=help)
 
 
+def _strategies_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--strategies",
+        action="append",
+        metavar="PATH",
+        help="your own strategies: a file or a folder",
+    )
+
+
 def _worker_flags(parser: argparse.ArgumentParser) -> None:
     _corpus_flags(parser)
     _list_flag(
@@ -65,6 +74,7 @@ def _worker_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--give-up", metavar="TIME", help="how long to wait for a device that is down (30m)"
     )
+    _strategies_flag(parser)
     _switch(parser, "--spawn", "start each worker afresh, without fork")
 
 
@@ -91,6 +101,12 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     _list_flag(parser, "--only", "OP,...", "test just these ops or families")
     _list_flag(parser, "--skip", "OP,...", "leave these out")
     _list_flag(parser, "--dtype", "DTYPE,...", "test just these dtypes", dest="dtypes")
+    parser.add_argument(
+        "--from",
+        dest="trace",
+        metavar="TRACE",
+        help="check a traced model's calls, and fuzz around them",
+    )
     _switch(parser, "--fail-on-finding", "exit 1 if a fault is confirmed")
     parser.add_argument(
         "--baseline",
@@ -145,4 +161,45 @@ def make_parser() -> argparse.ArgumentParser:
         help="(workarounds.py)",
     )
     _corpus_flags(command("status", "what the run is doing, or how it ended", json=True))
+    _worker_flags(command("doctor", "check the set-up, and try the main ops once in each dtype"))
+    service = command("service", "run every night under systemd")
+    actions = service.add_subparsers(dest="action", metavar="ACTION", required=True)
+    install = actions.add_parser("install", help="write the units; it takes the flags of `run`")
+    _run_flags(install)
+    install.add_argument("--at", default="23:00", metavar="HH:MM", help="when to start (23:00)")
+    install.add_argument("--print", action="store_true", help="show the units, and write nothing")
+    for action in (
+        install,
+        actions.add_parser("uninstall", help="remove the units, and keep the corpus"),
+    ):
+        action.add_argument("--system", action="store_true", help="system units, not the user's")
+        action.add_argument("--folder", type=Path, metavar="DIR", help="where the units go")
+    strategies = command("strategies", "see the built-in ops, or add your own")
+    actions = strategies.add_subparsers(dest="action", metavar="ACTION", required=True)
+    _strategies_flag(actions.add_parser("list", help="the ops, by family"))
+    new = actions.add_parser("new", help="write strategies/NAME.py from one example call")
+    new.add_argument("name", metavar="NAME")
+    new.add_argument(
+        "--like",
+        required=True,
+        metavar="CALL",
+        help="such as 'F.pixel_shuffle(torch.randn(1, 8, 4, 4), 2)', or a finding",
+    )
+    _corpus_flags(new)
+    actions.add_parser(
+        "check", help="run strategies on the CPU, and name their mistakes"
+    ).add_argument("path", metavar="PATH")
+    trace = command("trace", "record the torch calls of a script: fuzzer trace -- python app.py")
+    trace.add_argument(
+        "--output", type=Path, default=Path("model.trace"), metavar="FILE", help="(model.trace)"
+    )
+    trace.add_argument(
+        "--sync-all",
+        action="store_true",
+        help="wait for the device after every call, not just each new one",
+    )
+    trace.add_argument(
+        "--show", type=Path, metavar="FILE", help="print a trace's last calls, and run nothing"
+    )
+    trace.add_argument("command", nargs=argparse.REMAINDER, help="the command, after --")
     return parser

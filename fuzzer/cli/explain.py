@@ -43,7 +43,11 @@ def main(options: argparse.Namespace) -> int:
         runner = Runner(bench, lambda program: kept.record("explain", bench.stack, [program]))
         stack.callback(runner.close)
         casework = Casework(
-            runner, records, budget, Schedule(catalogue.load(), 0).relatives, setup=setup
+            runner,
+            records,
+            budget,
+            Schedule(catalogue.chosen(settings.strategies), 0).relatives,
+            setup=setup,
         )
         entry = records.confirmed(name)
         assert entry and entry.finding.site

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import structlog
 
@@ -17,6 +18,7 @@ from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
 from fuzzer.supervisor.campaign import Campaign, Ending
 from fuzzer.supervisor.settings import Settings
+from fuzzer.supervisor.traced import TracedModel
 
 log = structlog.get_logger()
 _LOG_SECONDS = 300
@@ -24,11 +26,18 @@ _LOG_SECONDS = 300
 
 def main(options: argparse.Namespace) -> int:
     settings = settings_from(options)
-    strategies = catalogue.select(catalogue.load(), settings.only, settings.skip)
+    model = TracedModel.load(Path(settings.trace)) if settings.trace else None
+    strategies = catalogue.chosen(settings.strategies)
+    strategies = catalogue.select(
+        model.strategies(strategies) if model else strategies, settings.only, settings.skip
+    )
     if not Schedule(strategies, 0, settings.dtypes).strategies:
         raise UsageError(f"none of the chosen ops takes {' or '.join(settings.dtypes)}")
     logs.configure()
-    campaign = Campaign(settings, lambda seed: Schedule(strategies, seed, settings.dtypes))
+    first = model.programs if model else []
+    campaign = Campaign(
+        settings, lambda seed: Schedule(strategies, seed, settings.dtypes, first), model
+    )
     for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK":
         if hasattr(signal, name) and (
             name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
@@ -90,6 +99,8 @@ def _summary(campaign: Campaign, ending: Ending, settings: Settings) -> Iterator
     yield f"Steps: {tally.summary()}."
     for reason, count in Counter(tally.skips).most_common(3):
         yield f"  {count:,}x {reason}"
+    if campaign.model:
+        yield from campaign.model.summary()
     for lanes in campaign.lanes[:1]:
         for strategy, error in lanes.schedule.broken.items():
             yield f"The strategy {strategy.name} is broken, and was left out: {error}"

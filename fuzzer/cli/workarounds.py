@@ -34,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
     if offered:
         with contextlib.closing(Launcher(spawn=settings.spawn)) as launcher:
             runner = Runner(bench_for(launcher, settings, offered[0].case))
-            relatives = Schedule(catalogue.load(), 0).relatives
+            relatives = Schedule(catalogue.chosen(settings.strategies), 0).relatives
             try:
                 kept = verify_together(runner, offered, broken, relatives, budget_of(settings))
             except (CannotOpen, DeviceGone) as error:

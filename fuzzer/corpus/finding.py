@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from fuzzer.corpus.privacy import scrub_source
+from fuzzer.ops.custom import import_lines
 from fuzzer.program.codec import pack
 from fuzzer.program.outcomes import Failure, Rate, SavedTensor, Site, Stack
 from fuzzer.program.remedies import Workaround
@@ -66,6 +68,7 @@ class Finding(Struct, kw_only=True):
     fixed_on: str | None = None  # The stack on which it last did not reproduce.
     returned: bool = False
     setup: str = ""  # The text of the set-up file, for repro.py. Nothing of ours runs it.
+    imports: str = ""  # Likewise, the lines that import a user's own kernel.
     kernel_log: str = ""
 
     @property
@@ -107,5 +110,6 @@ def new_entry(status: Status, case: Case, original: Case | None = None, setup: s
         last_seen=now(),
         ops=(case.failure.op,),
         setup=setup,
+        imports=scrub_source(import_lines(call.op for call in case.program.calls())),
     )
     return Entry(finding, case, original or case)

@@ -28,7 +28,7 @@ def render(case: Case, finding: Finding) -> str:
         'Usage: python repro.py [DEVICE]. It exits 0 on a healthy device.\n"""',
         "import faulthandler",
         *["import math"] * ("math." in code),
-        *["import os"] * bool(switches.portable(recorded) or finding.setup),
+        *["import os"] * bool(switches.portable(recorded) or finding.setup or finding.imports),
         "import sys",
         "",
         *(f"os.environ.setdefault({k!r}, {v!r})" for k, v in switches.portable(recorded).items()),
@@ -42,6 +42,7 @@ def render(case: Case, finding: Finding) -> str:
             for flag in switches.changed_flags(case.stack.flags).items()
         ),
         *finding.setup.strip().splitlines(),
+        *finding.imports.splitlines(),
         f"faulthandler.dump_traceback_later({seconds}, exit=True)  # Ends a hang.",
         f"device = torch.device(sys.argv[1] if sys.argv[1:] else {case.stack.device!r})",
         *_backend(case, code),

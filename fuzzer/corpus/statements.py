@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fuzzer.corpus.source import helper_names
-from fuzzer.ops.table import OPS
+from fuzzer.ops.table import OPS, is_custom
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import Size, shape_of, substitute
 from fuzzer.program.steps import Action, Arg, Call, DType, Input, Place, Program, Ref, Values
@@ -79,6 +79,8 @@ class Statements:
         if call.tiles and not reference:
             args[0] += f".repeat({self.argument(call.tiles)}, 1)"
         args += [f"{name}={self.argument(arg, tensor, of)}" for name, arg in call.kwargs.items()]
+        if is_custom(call.op):
+            function = call.op.replace(".", "_") + "_reference" * reference
         if call.op == "Tensor.__getitem__" and len(args) == 2:
             return f"{args[0]}[{args[1]}]"
         if call.op.startswith("Tensor.") and call.args and isinstance(call.args[0], Ref):

@@ -1,5 +1,7 @@
 """What a strategy writes to: it names sizes, tensors and calls, and leaves the numbers to us."""
 
+import keyword
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -7,9 +9,21 @@ from typing import Any, Literal, TypeVar
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from fuzzer.ops.table import OPS
+from fuzzer.ops.table import OPS, may_run
 from fuzzer.program.sizes import Dim, Shape, Size, names_in
-from fuzzer.program.steps import Action, Call, Input, Loop, Program, Ref, Step, TypeName, Values
+from fuzzer.program.steps import (
+    Action,
+    Call,
+    DType,
+    Input,
+    Loop,
+    Place,
+    Program,
+    Ref,
+    Step,
+    TypeName,
+    Values,
+)
 
 _Choice = TypeVar("_Choice")
 _OTHER_AXES = ("rows", "batch", "depth", "outer")
@@ -90,6 +104,7 @@ class Builder:
         self, name: str, low: int = 1, high: int = _UNLIMITED, typical: Sequence[int] = _WIDTHS
     ) -> Size:
         """A named size. `typical` lists the values that it has in real models."""
+        _check_name(name)
         if name not in self._local_sizes:
             self._local_sizes[name] = self._fresh(name)
         unique = self._local_sizes[name]
@@ -125,6 +140,9 @@ class Builder:
 
         The options are `written`, `differentiable`, `on_host`, `pinned` and `non_blocking`.
         """
+        _check_name(name)
+        if not all(isinstance(dim, int | Size) for dim in shape):
+            raise TypeError(f"the shape of {name} must hold integers and sizes")
         step = Input(self._fresh(name), tuple(shape), dtype, values or Values(), **options)  # type: ignore[arg-type]
         self._steps.append(replace(step, fixed_values=values is not None))
         return Tensor(Ref(step.name), step.shape)
@@ -190,7 +208,7 @@ class Builder:
         op: str,
         /,
         *args: object,
-        result: Sequence[Dim],
+        result: Sequence[Dim] | None = None,
         work: Dim = 0,
         scratch: Dim = 0,
         tiles: Dim = 0,
@@ -199,19 +217,20 @@ class Builder:
     ) -> Tensor:
         """Run an op.
 
-        `result` is the shape of its first result. Budgets count that, `work` (multiply-adds) and
-        `scratch` (the elements of other results and of large intermediates).
+        `result` is the shape of its first result, which later steps need. Budgets count that,
+        `work` (multiply-adds) and `scratch` (the elements of other results and intermediates).
         """
-        if op not in OPS:
+        if not may_run(op):
             raise ValueError(f"unknown op {op!r}")
         named = {key: _argument(value) for key, value in kwargs.items() if value is not None}
-        step = Call(self._fresh("y"), op, tuple(map(_argument, args)), named, tuple(result))
+        step = Call(self._fresh("y"), op, tuple(map(_argument, args)), named)
+        step = replace(step, shape=None if result is None else tuple(result))
         self._steps.append(
             replace(step, work=work, scratch=scratch, tiles=tiles, attention=backend)
         )
         if self._backward and 0 not in OPS[op].writes:
             self._differentiable.add(step.name)
-        return Tensor(Ref(step.name), tuple(result))
+        return Tensor(Ref(step.name), step.shape or ())
 
     def synchronize(self) -> None:
         self._steps.append(Action(self._fresh("wait"), "synchronize"))
@@ -251,7 +270,14 @@ class Builder:
         return name if name not in taken else next(n for n in candidates if n not in taken)
 
 
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,23}", name) or keyword.iskeyword(name):
+        raise ValueError(f"{name!r} is not a short lower-case name, like head_size")
+
+
 def _argument(value: object) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_argument, value))
+    if not isinstance(value, Tensor | Size | DType | Place | bool | int | float | str | None):
+        raise TypeError(f"a call can't take {value!r}; use b.tensor(), DType() or DEVICE")
     return value.ref if isinstance(value, Tensor) else value

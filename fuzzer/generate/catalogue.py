@@ -2,22 +2,50 @@
 
 import difflib
 import re
-import runpy
+import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fuzzer.errors import UsageError
 from fuzzer.generate.strategy import Declared, Strategy
+from fuzzer.ops.custom import files_at, run_file
+from fuzzer.resources import bundled
 
-_PACKAGE = Path(__file__).parent.parent
-# Inside the package in a wheel, and beside it in a checkout.
-BUILT_IN = next(p for p in (_PACKAGE / "strategies", _PACKAGE.parent / "strategies") if p.is_dir())
+_OWN_WEIGHT = 20
 
 
-def load(path: Path = BUILT_IN) -> list[Strategy]:
-    files = sorted(path.glob("*.py")) if path.is_dir() else [path]
-    found = (value for file in files for value in runpy.run_path(str(file)).values())
-    return [one for value in found if isinstance(value, Declared) for one in value.strategies]
+def load(paths: Sequence[str | Path] = (bundled("strategies"),)) -> list[Strategy]:
+    found: list[Strategy] = []
+    for file in files_at(paths):
+        try:
+            values = run_file(file).values()
+        except (Exception, SystemExit) as error:
+            raise UsageError(blame(error, file)) from None
+        found += [
+            one for value in values if isinstance(value, Declared) for one in value.strategies
+        ]
+    return list(dict.fromkeys(found))
+
+
+def chosen(
+    paths: Sequence[str], only: Sequence[str] = (), skip: Sequence[str] = ()
+) -> list[Strategy]:
+    """The built-in strategies and the user's own, which get a larger share of the time."""
+    own = load(paths)
+    if paths and not own:
+        raise UsageError(f"no @strategy is declared in {', '.join(paths)}")
+    return select(
+        [*load(), *(replace(one, weight=one.weight * _OWN_WEIGHT) for one in own)], only, skip
+    )
+
+
+def blame(error: BaseException, file: Path) -> str:
+    """The error, at the last line of the user's file that it passed through."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == file]
+    line = frames[-1].lineno if frames else getattr(error, "lineno", None)
+    message = error.msg if isinstance(error, SyntaxError) else error
+    return f"{file}{f':{line}' if line else ''}: {type(error).__name__}: {message}"
 
 
 def plain_name(name: str) -> str:
@@ -31,10 +59,10 @@ def select(
     strategies: Sequence[Strategy], only: Sequence[str] = (), skip: Sequence[str] = ()
 ) -> list[Strategy]:
     wanted = _matching(strategies, only) if only else set(strategies)
-    chosen = [one for one in strategies if one in wanted - _matching(strategies, skip)]
-    if not chosen:
+    wanted -= _matching(strategies, skip)
+    if not wanted:
         raise UsageError("--only and --skip leave no op to test")
-    return chosen
+    return [one for one in strategies if one in wanted]
 
 
 def _matching(strategies: Sequence[Strategy], names: Sequence[str]) -> set[Strategy]:

@@ -1,25 +1,28 @@
 """Shares out time, not cases, among sizes of case and among ops."""
 
+import contextlib
 import math
 import random
 import threading
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import structlog
 
 from fuzzer.generate import variants
 from fuzzer.generate.builder import Template
+from fuzzer.generate.catalogue import blame
 from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
-from fuzzer.ops.table import OPS
+from fuzzer.ops.table import may_run
 from fuzzer.program.room import Room
 from fuzzer.program.steps import Program, TypeName
 
 log = structlog.get_logger()
 _DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts at once.
 _USES_PER_TEMPLATE = 3
+TRACED = "traced"  # The family of strategies that are made from a trace.
 _QUICK_TYPES = ("float32", "float16", "bfloat16")
 
 
@@ -49,7 +52,7 @@ TIERS = (
 
 @dataclass
 class Batch:
-    strategy: Strategy
+    strategy: Strategy | None  # None for a given program.
     tier: Tier
     programs: list[Program]
 
@@ -67,8 +70,14 @@ class Schedule:
     """Safe to share between threads."""
 
     def __init__(
-        self, strategies: Sequence[Strategy], seed: int, dtypes: Collection[TypeName] = ()
+        self,
+        strategies: Sequence[Strategy],
+        seed: int,
+        dtypes: Collection[TypeName] = (),
+        first: Sequence[Program] = (),
     ) -> None:
+        """`first` runs before anything is generated."""
+        self._first = list(reversed(first))
         self._rng, self._lock = random.Random(seed), threading.RLock()
         self._dtypes = dtypes
         self.strategies = [one for one in strategies if self._allowed(one.dtypes)]
@@ -96,6 +105,8 @@ class Schedule:
     def next_batch(self, room: Room, paused: Collection[str] = ()) -> Batch:
         """`paused` names ops to leave alone for now."""
         with self._lock:
+            if self._first:
+                return Batch(None, TIERS[0], [self._first.pop()])
             if self._quick:
                 return self._quick_batch(self._quick.pop())
             tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
@@ -104,38 +115,49 @@ class Schedule:
             chosen = min(
                 ready or account.weights, key=lambda s: account.spent[s] / account.weights[s]
             )
-            template = self._template(chosen)
-            count = tier.variants if template and ready else 0
-            programs = [self._variant(template, tier, room) for _ in range(count) if template]
+            programs = []
+            with self._blaming(chosen):
+                if ready and (template := self._template(chosen)):
+                    programs = [self._variant(template, tier, room) for _ in range(tier.variants)]
             batch = Batch(chosen, tier, [program for program in programs if room.holds(program)])
             self.charge(batch, tier.longest / 100)  # Or every worker would take the same turn.
             return batch
 
     def charge(self, batch: Batch, seconds: float) -> None:
         with self._lock:
+            if batch.strategy is None:
+                return
             account = self._accounts[batch.tier]
             account.total += min(seconds, batch.tier.longest)
             account.spent[batch.strategy] += min(seconds, batch.tier.longest)
 
     def ops(self) -> list[str]:
-        return sorted({one.op for one in self.strategies if one.op in OPS})
+        return sorted({one.op for one in self.strategies if may_run(one.op)})
 
     def relatives(self, op: str) -> list[Program]:
         """Lone calls of this op and of others in its family, at their least sizes."""
         with self._lock:
             if op not in self._relatives:
                 sound = [one for one in self.strategies if one not in self.broken and not one.giant]
+                sound = [one for one in sound if one.family != TRACED]
                 families = {one.family for one in sound if one.op == op}
                 kin = [one for one in sound if one.family in families]
-                self._relatives[op] = [
-                    template.program
-                    for one in kin
-                    for template in draw_templates(
-                        sequences(one, ()), _relative_count(one, op, len(kin)), 0
-                    )
-                    if _is_lone_call(template.program)
-                ]
+                self._relatives[op] = []
+                for one in kin:
+                    with self._blaming(one):
+                        count = 40 if one.op == op else max(60 // len(kin), 1)
+                        drawn = (t.program for t in draw_templates(sequences(one, ()), count, 0))
+                        self._relatives[op] += filter(_is_lone_call, drawn)
             return self._relatives[op]
+
+    @contextlib.contextmanager
+    def _blaming(self, chosen: Strategy) -> Iterator[None]:
+        """A user's strategy must not end the night."""
+        try:
+            yield
+        except Exception as error:
+            self.broken[chosen] = blame(error, chosen.file)
+            log.warning("a strategy raised", strategy=chosen.name, error=self.broken[chosen])
 
     def _allowed(self, dtypes: Sequence[TypeName]) -> list[TypeName]:
         return [dtype for dtype in dtypes if not self._dtypes or dtype in self._dtypes]
@@ -143,10 +165,11 @@ class Schedule:
     def _quick_batch(self, chosen: Strategy) -> Batch:
         """Every op in every common dtype comes first, small and plain."""
         programs = []
-        if template := self._template(chosen):
-            dtypes = self._allowed(template.dtypes)
-            for dtype in [d for d in dtypes if d in _QUICK_TYPES] or dtypes[:1]:
-                programs.append(variants.plain(spend(template, 2**11, 2**12, self._rng), dtype))
+        with self._blaming(chosen):
+            if template := self._template(chosen):
+                dtypes = self._allowed(template.dtypes)
+                for dtype in [d for d in dtypes if d in _QUICK_TYPES] or dtypes[:1]:
+                    programs.append(variants.plain(spend(template, 2**11, 2**12, self._rng), dtype))
         return Batch(chosen, TIERS[0], programs)
 
     def _template(self, chosen: Strategy) -> Template | None:
@@ -156,12 +179,7 @@ class Schedule:
             seed = self._rng.getrandbits(32)
             count = _DRAW_SIZES[min(self._draws[chosen], len(_DRAW_SIZES) - 1)]
             self._draws[chosen] += 1
-            try:
-                drawn = draw_templates(sequences(chosen, followers), count, seed)
-            except Exception as error:  # A user's strategy must not end the night.
-                self.broken[chosen] = f"{type(error).__name__}: {error}"
-                log.warning("strategy raised", strategy=chosen.name, error=self.broken[chosen])
-                return None
+            drawn = draw_templates(sequences(chosen, followers), count, seed)
             drawn *= _USES_PER_TEMPLATE if count == _DRAW_SIZES[-1] else 1
             self._rng.shuffle(drawn)
             self._templates[chosen] = [t for t in drawn if self._allowed(t.dtypes)]
@@ -173,10 +191,6 @@ class Schedule:
         roomy = program.elements() < room.elements() // 3
         dtype = variants.pick_dtype(self._allowed(template.dtypes), self._rng)
         return variants.Variant(template, program, dtype, roomy, self._rng).program()
-
-
-def _relative_count(strategy: Strategy, op: str, family_size: int) -> int:
-    return 40 if strategy.op == op else max(60 // family_size, 1)
 
 
 def _is_lone_call(program: Program) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import hypothesis
 from hypothesis import strategies as st
@@ -36,6 +37,10 @@ class Strategy:
     def name(self) -> str:
         return short_name(self.op)
 
+    @property
+    def file(self) -> Path:
+        return Path(self.build.__code__.co_filename)
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -64,6 +69,11 @@ def strategy(
     giant: its call has `tiles`.
     """
 
+    if not isinstance(ops, str) or not ops.split():
+        raise TypeError('name the op, as in @strategy("torch.softmax")')
+    if unknown := set(dtypes) - set(ALL_TYPES):
+        raise ValueError(f"unknown dtype {unknown.pop()!r}; use names such as 'float16'")
+
     def declare(build: Build) -> Declared:
         facts = family, tuple(dtypes), weight, backward, nonfinite, follows, giant
         return Declared(tuple(Strategy(op, build, *facts) for op in ops.split()))
@@ -86,7 +96,7 @@ def sequences(first: Strategy, followers: Sequence[Strategy]) -> st.SearchStrate
         if form == "again" and not first.giant:
             builder._start_again()
             first.build(builder, first.op)
-        elif form == "chain" and followers and result and floats:
+        elif form == "chain" and followers and floats and result and result.shape:
             for _ in range(draw(st.integers(1, _MOST_FOLLOWERS))):
                 follower = draw(st.sampled_from(followers))
                 builder._start(result, follower.backward)

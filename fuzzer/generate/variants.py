@@ -134,7 +134,8 @@ class Variant:
                 count = rng.choice((len(operands), rng.randint(1, len(operands))))
                 chosen = tuple(sorted(rng.sample(operands, count), key=operands.index))
                 values = Values(seed=rng.randrange(1000))
-                call = replace(call, backward=Backward(chosen, values, self._layout(False)))
+                layout = PLAIN if call.shape is None else self._layout(written=False)
+                call = replace(call, backward=Backward(chosen, values, layout))
         return call
 
     def _is_differentiable(self, ref: Ref) -> bool:

@@ -1,5 +1,6 @@
 """Every op that a program may name, with what the oracle must know of it."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -26,7 +27,25 @@ class Op:
     basic: bool = False  # A stack that refuses it in float32 is broken, not merely incomplete.
 
 
-OPS: dict[str, Op] = {}
+CUSTOM = "user."  # Starts the name of a user's own kernel. Only a strategy file can supply one.
+
+
+class _Table(dict[str, Op]):
+    def __missing__(self, name: str) -> Op:
+        if not is_custom(name):
+            raise KeyError(name)
+        return Op(reach="whole")
+
+
+OPS = _Table()
+
+
+def is_custom(name: str) -> bool:
+    return re.fullmatch(r"user\.[A-Za-z]\w{0,60}", name, re.ASCII) is not None
+
+
+def may_run(name: str) -> bool:
+    return name in OPS or is_custom(name)
 
 
 def _add(namespace: str, names: str, **facts: Any) -> None:
@@ -109,8 +128,38 @@ _add("torch", "rand rand_like bernoulli", random=(0, 1))
 _add("torch", "randn randn_like", random=(-9, 9))
 _add("torch", "randint", random=(0, 99))
 
+# These have no built-in strategy. Users' strategies and traces may name them.
+_add(
+    "torch",
+    """acosh asinh atanh erfinv logit sinc deg2rad rad2deg frac copysign fmax fmin xlogy lgamma digamma
+    i0 logaddexp2 float_power rsub true_divide ldexp heaviside nanmean std_mean dist norm renorm trace
+    diff trapezoid cumulative_trapezoid kron inner vdot cross tensordot addr addbmm cdist cov
+    linalg.cross linalg.vecdot linalg.matrix_power special.entr special.erfcx special.expit
+    special.log_ndtr special.ndtr special.xlog1py special.i1""",
+    reach="whole",
+    tf32="matmul",
+)
+_add(
+    "F",
+    """tanhshrink softshrink hardshrink threshold softmin local_response_norm lp_pool1d lp_pool2d
+    pairwise_distance pdist bilinear affine_grid soft_margin_loss margin_ranking_loss
+    hinge_embedding_loss poisson_nll_loss gaussian_nll_loss triplet_margin_loss
+    multilabel_soft_margin_loss""",
+    reach="whole",
+    tf32="matmul",
+)
+_add(
+    "torch",
+    """diag diag_embed diagflat block_diag hstack vstack dstack column_stack fliplr flipud rot90 take
+    index_fill index_copy masked_scatter select_scatter slice_scatter diagonal_scatter signbit
+    isposinf isneginf isin clamp_min clamp_max ones_like msort bitwise_left_shift
+    bitwise_right_shift gcd lcm""",
+    exact=True,
+    reach="whole",
+)
+_add("F", "channel_shuffle", exact=True)
 _amend(
-    """torch.sort torch.topk torch.max torch.min torch.median torch.kthvalue torch.var_mean
+    """torch.std_mean torch.sort torch.topk torch.max torch.min torch.median torch.kthvalue torch.var_mean
     torch.split torch.chunk torch.unbind""",
     several=True,
 )

@@ -3,7 +3,7 @@
 import keyword
 import re
 
-from fuzzer.ops.table import OPS
+from fuzzer.ops.table import may_run
 from fuzzer.program.edits import leaves, needs
 from fuzzer.program.sizes import Size, shape_of, value_of
 from fuzzer.program.steps import Call, Input, Loop, Program
@@ -44,7 +44,7 @@ def validate(program: Program) -> None:
 
 
 def _validate_call(call: Call) -> None:
-    if call.op not in OPS:
+    if not may_run(call.op):
         raise ValueError(f"it names the unknown op {call.op[:60]!r}")
     if call.backward and not set(call.backward.operands) <= set(call.operands()):
         raise ValueError(f"step {call.name} wants the gradient of something it doesn't use")

@@ -199,4 +199,5 @@ class WorkerSettings(Struct, frozen=True):
     flags: dict[str, bool] = {}
     setup: str | None = None
     workarounds: str | None = None
+    strategies: tuple[str, ...] = ()  # Files that may define kernels.
     threads: int = 1

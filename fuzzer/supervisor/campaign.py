@@ -21,7 +21,7 @@ from fuzzer.corpus.store import Corpus
 from fuzzer.generate.schedule import Schedule
 from fuzzer.program.outcomes import Stack
 from fuzzer.program.steps import Program
-from fuzzer.program.switches import recordable
+from fuzzer.program.switches import changed_flags, recordable
 from fuzzer.supervisor import devices, journal
 from fuzzer.supervisor.bench import Bench, CannotOpen, DeviceGone
 from fuzzer.supervisor.casework import case_of
@@ -30,6 +30,8 @@ from fuzzer.supervisor.notify import Notifier
 from fuzzer.supervisor.process import Launcher, Stopped
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.settings import Settings, seconds
+from fuzzer.supervisor.traced import TracedModel
+from fuzzer.trace.file import Context
 from fuzzer.triage.trial import MOST_TAKEDOWNS, Budget, Culprit
 
 log = structlog.get_logger()
@@ -55,7 +57,13 @@ def budget_of(settings: Settings) -> Budget:
 
 
 class Campaign:
-    def __init__(self, settings: Settings, make_schedule: Callable[[int], Schedule]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        make_schedule: Callable[[int], Schedule],
+        model: TracedModel | None = None,
+    ) -> None:
+        self.model = model
         self._settings, self._make_schedule = settings, make_schedule
         self._setup = devices.setup_source(settings)
         self._baseline = Corpus(Path(settings.baseline)).require() if settings.baseline else None
@@ -112,7 +120,17 @@ class Campaign:
         try:
             names = devices.device_names(self._launcher, settings)
             for name in names:
-                benches.append(devices.make_bench(self._launcher, settings, name, len(names)))
+                recorded = self.model.context if self.model else Context({}, {})
+                benches.append(
+                    devices.make_bench(
+                        self._launcher,
+                        settings,
+                        name,
+                        len(names),
+                        recorded.switches,
+                        changed_flags(recorded.flags),
+                    )
+                )
                 self.status.doing = f"opening {name or 'the device'}"
                 benches[-1].open().close()
         except CannotOpen as error:
@@ -123,6 +141,7 @@ class Campaign:
         shared = Shared(
             records, kept, self.status.tally, budget_of(settings), self.status.duration, self._setup
         )
+        shared.on_given = self.model.note if self.model else shared.on_given
         shared.fuzzing.set()
         self.status.stacks = [bench.stack for bench in benches]
         for number, bench in enumerate(benches):

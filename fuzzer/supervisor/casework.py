@@ -100,7 +100,7 @@ class Casework:
     ) -> None:
         """`collateral`: it failed just as another worker did, which a GPU reset would explain."""
         self.runner.takedowns = suspect.finding.takedowns
-        if self._is_known(suspect):
+        if self._is_known(suspect, suspect.case.program, suspect.case.failure):
             return
         confirmation = Confirmation(self.runner, suspect.case.failure, self.budget)
         try:
@@ -111,7 +111,12 @@ class Casework:
             self.records.remove(suspect)
             return
         if culprit:
-            self._file(suspect, culprit)
+            moved = (
+                culprit.failure.step != suspect.case.failure.step
+                or culprit.program != suspect.case.program
+            )
+            if not (moved and self._is_known(suspect, culprit.program, culprit.failure)):
+                self._file(suspect, culprit)
         elif collateral:
             self.records.remove(suspect)
         else:
@@ -125,16 +130,16 @@ class Casework:
             if culprit := confirmation.by_repeating(suspect.case.program, tries, seconds):
                 self._file(suspect, culprit)
 
-    def _is_known(self, suspect: Entry) -> bool:
+    def _is_known(self, suspect: Entry, program: Program, failure: Failure) -> bool:
         """Asks the known rules, which provokes nothing that they cover."""
-        failure, fatal = suspect.case.failure, suspect.case.failure.symptom not in SILENT
+        fatal = failure.symptom not in SILENT
         known = self.records.all("confirmed")
         match = next(
             (e for e in known if failure.cause and e.case.failure.cause == failure.cause), None
         )
         avoid = tuple(a for a in self.records.avoid_everywhere(self._device) if a.fatal == fatal)
         if match is None and avoid:
-            request = careful(suspect.case.program, avoid=avoid, judge=False)
+            request = careful(program, avoid=avoid, judge=False)
             outcome = self.runner.run(
                 request, wait="short" if failure.symptom == "hang" else "usual"
             )

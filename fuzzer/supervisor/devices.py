@@ -1,5 +1,6 @@
 """From settings to open devices."""
 
+import os
 import tokenize
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from fuzzer import platforms
 from fuzzer.corpus.privacy import scrub_source
 from fuzzer.corpus.workarounds import switches_in
 from fuzzer.errors import UsageError
+from fuzzer.ops.custom import files_at
 from fuzzer.program.outcomes import WorkerSettings
 from fuzzer.supervisor.bench import Bench
 from fuzzer.supervisor.process import Launcher
@@ -41,14 +43,18 @@ def make_bench(
     switches: dict[str, str] | None = None,
     flags: dict[str, bool] | None = None,
 ) -> Bench:
+    """`switches` and `flags` were recorded elsewhere. The caller's own variables win."""
     cores = platforms.usable_cores()
     workers = settings.workers or max(min(cores // devices, _MOST_DEFAULT_WORKERS), 1)
     module = Path(settings.workarounds).absolute() if settings.workarounds else None
     worker_settings = WorkerSettings(
         device=device,
-        env=(switches or {}) | settings.env | (switches_in(module) if module else {}),
+        env={name: value for name, value in (switches or {}).items() if name not in os.environ}
+        | settings.env
+        | (switches_in(module) if module else {}),
         workarounds=str(module) if module else None,
         flags=flags or {},
+        strategies=tuple(str(file.absolute()) for file in files_at(settings.strategies)),
         setup=settings.setup and str(Path(settings.setup).absolute()),
         threads=max(cores // (workers * devices), 1),
     )

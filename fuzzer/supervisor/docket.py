@@ -129,7 +129,7 @@ class Docket:
         return any(not job.hangs for job in self.active)
 
     def serve_one(self, casework: Casework, hangs: bool) -> bool:
-        """The most urgent job goes first, and then the kind of failure that has had least time."""
+        """The most urgent job goes first, and then the kind of failure that has wasted least time."""
         with self._changed:
             now = time.monotonic()
             ready = [job for job in self._waiting if job.hangs == hangs and job.not_before <= now]
@@ -146,12 +146,15 @@ class Docket:
             )
             self._waiting.remove(job)
             self.active.append(job)
+        known = len(self._records.seen)
         try:
             job.work(casework)
         finally:
             with self._lock:
                 self.active.remove(job)
-                self._spent[signature(job.entry.case)] += round(time.monotonic() - now)
+                # After a new finding, its look-alikes are quick to settle.
+                if len(self._records.seen) == known and job.urgency == Urgency.SUSPECT:
+                    self._spent[signature(job.entry.case)] += round(time.monotonic() - now)
                 self._queue_workarounds()
         return True
 

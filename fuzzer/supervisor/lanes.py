@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from fuzzer.corpus.status import Tally
 from fuzzer.generate.schedule import Schedule
-from fuzzer.program.outcomes import Avoid, Request
+from fuzzer.program.outcomes import Avoid, Outcome, Request
 from fuzzer.program.steps import Program
 from fuzzer.supervisor.bench import Bench
 from fuzzer.supervisor.casework import Casework
@@ -31,6 +31,7 @@ class Shared:
     budget: Budget
     duration: float
     setup: str
+    on_given: Callable[[Program, Outcome], object] = lambda *_: None  # Such as a traced call.
     fuzzing: threading.Event = field(default_factory=threading.Event)
     tally_lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -88,6 +89,10 @@ class Lanes:
             if not any(call.op in paused for call in program.calls())
             and not any(program in suspects for suspects in self._frozen)
         ]
+        if batch.strategy is None and programs and not self.bench.room(1).holds(programs[0]):
+            self._shared.on_given(
+                programs.pop(), Outcome("out of memory", reason="it would not fit")
+            )
         if not programs:
             self.schedule.charge(batch, batch.tier.longest / 10)
             self._stop.wait(0.001)
@@ -100,6 +105,8 @@ class Lanes:
             self.schedule.charge(batch, time.monotonic() - started)
             if went_down and not self.bench.claim_blame():
                 continue
+            if batch.strategy is None:
+                self._shared.on_given(program, outcome)
             with self._shared.tally_lock:
                 self._shared.tally.add(outcome)
             if outcome.failure:

@@ -61,6 +61,16 @@ class Launcher:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     @contextlib.contextmanager
+    def stopping_after(self, seconds: float) -> Iterator[None]:
+        timer = threading.Timer(seconds, self.stop.set)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self.stop.clear()
+
+    @contextlib.contextmanager
     def scratch_file(self, source: str) -> Iterator[Path]:
         path = self._folder / f"{next(self._numbers)}.py"
         path.write_text(source, "utf-8")

@@ -1,6 +1,5 @@
 """Runs a stored case again, and says what has become of its fault."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -25,12 +24,11 @@ class Replayed:
 
 
 def bench_for(launcher: Launcher, settings: Settings, case: Case) -> Bench:
-    """Like the one that found it, except that the caller's own variables win."""
+    """Like the one that found it."""
     recorded = switches.portable(case.stack.switches)
-    unset = {name: value for name, value in recorded.items() if name not in os.environ}
     device = settings.devices[0] if settings.devices else case.stack.device
     flags = switches.changed_flags(case.stack.flags)
-    return devices.make_bench(launcher, settings, device, switches=unset, flags=flags)
+    return devices.make_bench(launcher, settings, device, switches=recorded, flags=flags)
 
 
 def replay(

@@ -19,7 +19,7 @@ _PART = (
     r"(\d+(?:\.\d+)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
 )
 _DURATIONS = ("duration", "patience", "give_up", "triage_budget")
-_PATHS = ("corpus", "setup", "baseline", "workarounds", "trace")
+PATH_SETTINGS = ("corpus", "setup", "baseline", "workarounds", "trace")
 _DTYPE_NAMES = {
     "fp32": "float32",
     "fp16": "float16",
@@ -126,5 +126,5 @@ def _read(file: Path) -> dict[str, Any]:
     def beside_file(path: str) -> str:
         return str(file.parent / os.path.expanduser(path))
 
-    values |= {key: beside_file(values[key]) for key in _PATHS if key in values}
+    values |= {key: beside_file(values[key]) for key in PATH_SETTINGS if key in values}
     return values | {"strategies": [beside_file(path) for path in values.get("strategies", ())]}

@@ -68,7 +68,7 @@ def lower_rank(program: Program) -> Iterator[Program]:
         if axis == dim % rank or value_of(size, program.sizes) != 1:
             continue
         kwargs = call.kwargs | {"dim": dim % rank - rank + (axis > dim % rank)}
-        shape = tuple(n for n in call.shape or () if n != size)
+        shape = call.shape and tuple(n for n in call.shape if n != size)
         args = tuple(_lacking(size, arg) for arg in call.args)
         lower = replace(
             call, args=args, kwargs={name: kwargs[name] for name in call.kwargs}, shape=shape

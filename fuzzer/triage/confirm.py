@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fuzzer.program import edits
 from fuzzer.program.outcomes import SILENT, Avoid, Failure, Outcome, Rate, Request
-from fuzzer.program.steps import Loop, Program
+from fuzzer.program.steps import Call, Input, Loop, Program
 from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, Wait, careful
 
 _REPEAT_SECONDS = 4.0
@@ -32,6 +32,10 @@ class Confirmation:
         stepwise = replace(program, deferred=False)
         once = edits.without(stepwise, (s.name for s in program.steps if isinstance(s, Loop)))
         alone = edits.only(once, self._failure.step)
+        step = program.step(self._failure.step)
+        if self._failure.phase == "upload" and isinstance(step, Call) and step.backward:
+            gradient = Input(step.name, step.shape or (), layout=step.backward.layout)
+            alone = edits.with_steps(alone, [gradient])
         with contextlib.suppress(Spent):
             return (
                 self._directly(once)
@@ -65,7 +69,9 @@ class Confirmation:
     ) -> Culprit | None:
         """A cumulative fault strikes at the same count every time; a flaky one does not."""
         silent = self._failure.symptom in SILENT
-        request = careful(program, tries=tries, seconds=seconds * (1 if silent else 4), judge=silent)
+        request = careful(
+            program, tries=tries, seconds=seconds * (1 if silent else 4), judge=silent
+        )
         first = self._fresh(request)
         if first.failure is None:
             return None

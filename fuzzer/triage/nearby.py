@@ -48,7 +48,7 @@ def other_layouts(program: Program) -> Iterator[Program]:
         for layout in layouts_of(step):
             yield edits.with_step(program, replace(step, layout=layout))
     for call in program.calls():
-        if call.backward:
+        if call.backward and call.shape is not None:
             for layout in SIMPLE_LAYOUTS[:-2]:
                 backward = replace(call.backward, layout=layout)
                 yield edits.with_step(program, replace(call, backward=backward))

@@ -44,8 +44,11 @@ def shrink(
     shrinker = _Shrinker(program, step, fails, costly)
     with contextlib.suppress(Spent):
         shrinker.run()
-        # What is left of a chain has sizes such as `heads * width + 1`. The op's own are better.
-        if len(program.calls()) > 1 and shrinker.adopt(transplants(shrinker.best, relatives)):
+        # What is left of a chain or a trace has sizes such as `heads * width + 1`. The op's own are better.
+        foreign = not any(program.sizes.keys() <= one.sizes.keys() for one in relatives)
+        if (foreign or len(program.calls()) > 1) and shrinker.adopt(
+            transplants(shrinker.best, relatives)
+        ):
             shrinker.run()
     return shrinker.best
 

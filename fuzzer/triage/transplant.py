@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from fuzzer.ops.table import OPS
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.sizes import Size, value_of
 from fuzzer.program.steps import FLOAT_TYPES, Call, Input, Program, Ref, plain_values
@@ -14,11 +13,12 @@ def transplants(program: Program, relatives: Sequence[Program]) -> Iterator[Prog
     """Nothing, unless the program is one call and its inputs."""
     lone = len(program.calls()) == 1 and len(program.steps) == len(program.inputs()) + 1
     if lone and not program.tiled_elements():
-        op = OPS[program.calls()[0].op]
+        op = program.calls()[0].op
         for relative in relatives:
             # Only the generator knows whether another op takes these values, or has a gradient.
-            other = OPS[relative.calls()[0].op]
-            if other is op or not (program.calls()[0].backward or _has_special_values(program)):
+            if relative.calls()[0].op == op or not (
+                program.calls()[0].backward or _has_special_values(program)
+            ):
                 yield _transplanted(program, relative)
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fuzzer.ops import recipes
-from fuzzer.ops.table import OPS
+from fuzzer.ops.custom import KERNELS
+from fuzzer.ops.table import OPS, is_custom
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import Size, Sizes, value_of
 from fuzzer.program.steps import Arg, Call, DType, Place, Program, Ref, Values
@@ -23,6 +24,10 @@ HOST = torch.device("cpu")
 
 @functools.cache
 def resolve(op: str) -> Callable[..., Any]:
+    if is_custom(op):
+        if op not in KERNELS:
+            raise NotImplementedError(f"{op} comes from a strategy file; pass it with --strategies")
+        return KERNELS[op].function
     if op not in OPS:
         raise ValueError(f"{op} is not an op that a program may run")
     namespace, *path = op.split(".")
@@ -30,6 +35,10 @@ def resolve(op: str) -> Callable[..., Any]:
         return functools.reduce(getattr, path, _NAMESPACES[namespace])  # type: ignore[return-value]
     except AttributeError:
         raise NotImplementedError(f"this version of torch has no {op}") from None
+
+
+def resolve_for_host(op: str) -> Callable[..., Any]:
+    return KERNELS[op].reference if op in KERNELS else resolve(op)
 
 
 def make(

@@ -1,7 +1,6 @@
 """One torch device of any kind, and the facts about it."""
 
 import contextlib
-import functools
 import os
 import platform
 import warnings
@@ -9,8 +8,9 @@ from typing import Any
 
 import torch
 
+from fuzzer.ops.flags import read_flags
 from fuzzer.program.outcomes import Stack
-from fuzzer.program.switches import FLAGS, recordable
+from fuzzer.program.switches import recordable
 
 
 class Device:
@@ -27,7 +27,7 @@ class Device:
             if self.torch.index is not None:
                 self._optional("set_device", self.torch)
             torch.zeros(1).to(self.torch).cpu()  # Transfers need no kernel, which may be missing.
-        self.flags = _read_flags()
+        self.flags = read_flags()
 
     def synchronize(self) -> None:
         self._optional("synchronize")
@@ -107,35 +107,3 @@ def _accelerator() -> str:
     if getattr(torch._C, "_has_xpu", False):
         return "xpu"
     return "mps" if torch.backends.mps.is_built() else "cpu"
-
-
-def _owner(flag: str) -> tuple[Any, str]:
-    *path, name = flag.split(".")
-    return functools.reduce(getattr, path, torch.backends), name
-
-
-def _read_flags() -> dict[str, bool]:
-    flags = {}
-    for flag in FLAGS:
-        owner, name = _owner(flag)
-        try:
-            is_function = name.endswith("_sdp")
-            flags[flag] = (
-                getattr(owner, f"{name}_enabled")() if is_function else getattr(owner, name)
-            )
-        except (AttributeError, AssertionError):  # This version of torch has no such flag.
-            continue
-        except RuntimeError:  # The set-up used `fp32_precision`, which hides the older flag.
-            flags[flag] = getattr(owner, "conv", owner).fp32_precision == "tf32"
-    return flags
-
-
-def apply_flags(flags: dict[str, bool]) -> None:
-    present = _read_flags() if flags else {}
-    for flag, value in flags.items():
-        if present.get(flag, value) != value:
-            owner, name = _owner(flag)
-            if name.endswith("_sdp"):
-                getattr(owner, f"enable_{name}")(value)
-            else:
-                setattr(owner, name, value)

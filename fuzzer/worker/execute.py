@@ -172,7 +172,8 @@ class Execution:
         hosts = {ref: self._memory.host(tensor) for ref, tensor in operands.items()}
         self._progress.enter("reference")
         computed = (t for ref, t in hosts.items() if ref.name not in self._made)
-        if self._request.judge and all(t.isfinite().all() for t in computed):
+        indexes = any(t.dtype in (torch.int64, torch.int32) for t in hosts.values())
+        if (self._request.judge or indexes) and all(t.isfinite().all() for t in computed):
             self._reference = Reference(call, self._program, hosts, self._device.is_host)
 
     def _forward(self, call: Call, operands: calls.Operands) -> tuple[list[Tensor], calls.Binding]:
@@ -221,7 +222,7 @@ class Execution:
     def _judge(self, call: Call, results: list[Tensor]) -> None:
         got = [self._memory.host(tensor) for tensor in results]
         self._progress.enter("reference")
-        if self._reference is None:
+        if self._reference is None or not self._request.judge:
             self._count("unjudged")
             return
         nan_defined = any(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from fuzzer.ops import recipes
+from fuzzer.ops.table import is_custom
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.sizes import value_of
 from fuzzer.worker.calls import resolve
@@ -18,7 +19,7 @@ from fuzzer.worker.precision import Precision
 from fuzzer.worker.reference import Reference, Rounding, root_mean_square
 
 Judgement = Literal["passed", "inconclusive"] | Mismatch
-_TRIALS = 12
+_TRIALS = 15
 _TRIAL_SECONDS = 2.0
 _MOST_DRIFT = 0.05  # Of a float32 sum, however long.
 
@@ -136,12 +137,12 @@ class _Rounded:
         for trial in range(_TRIALS):
             if (error <= bound).all():
                 return "passed"
-            if trial >= 2 and time.monotonic() - started > _TRIAL_SECONDS:
+            if trial >= 3 and time.monotonic() - started > _TRIAL_SECONDS:
                 margin *= 2
                 moved += root_mean_square(moved)  # Few trials miss some elements' worst case.
                 bound = plain_bound + moved * (3 + self.summing / precision.roundoff)
                 break
-            shift = (self.reference.rounded(rounding)[self.index] - expected).abs_()
+            shift = self.reference.shift(self.index, rounding, trial).double()
             shift = shift.nan_to_num_(math.inf, math.inf).masked_fill_(~expected.isfinite(), 0)
             moved = torch.maximum(moved, shift)
             bound = plain_bound + moved * (3 + self.summing / precision.roundoff)
@@ -186,7 +187,8 @@ class _Rounded:
 
     def _cpu_errs_too(self, error: Tensor, wrong: Tensor) -> bool:
         """With no formula to appeal to, a device that is as good as the CPU is not at fault."""
-        if self.device.is_host or self.reference.op.formula:
+        is_own_kernel = self.device.is_host and not is_custom(self.reference.call.op)
+        if is_own_kernel or self.reference.op.formula:
             return False
         try:
             own = self.reference.at_working_precision()[self.index].double()

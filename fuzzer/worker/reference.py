@@ -15,7 +15,7 @@ from fuzzer.ops import formulas, recipes
 from fuzzer.ops.kernels import Interceptor
 from fuzzer.ops.table import OPS
 from fuzzer.program.steps import Call, Program
-from fuzzer.worker.calls import HOST, Binding, Operands, gradients, resolve, with_leaves
+from fuzzer.worker.calls import HOST, Binding, Operands, gradients, resolve_for_host, with_leaves
 
 # Kernels that only move or select values, and so round nothing.
 _NEVER_ROUND = re.compile(
@@ -42,6 +42,7 @@ class Rounding(Interceptor):
         self._roundoff, self._floor = roundoff, floor
         self._random = random.Random(0)  # The same case always gets the same verdict.
         self.largest = 0.0
+        self.coherent = False  # Equal values round alike, so their errors need not cancel.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -57,12 +58,19 @@ class Rounding(Interceptor):
             return tensor
         size = tensor.abs()
         self.largest = max(self.largest, size.nan_to_num(0, 0).max().item())
-        start, count = self._random.randrange(_POOL), tensor.numel()
-        noise = _noise_pool()[start : start + min(count, _POOL)]
-        noise = noise.repeat(count // _POOL + 1)[:count].view(tensor.shape)
+        noise = self._by_value(size) if self.coherent else self._by_place(size)
         moved = (size * (1 + self._roundoff * noise)).add_(noise, alpha=self._floor).clamp_(min=0)
         moved = moved.masked_fill_(size == 0, 0).copysign_(tensor).add_(noise, alpha=absolute)
         return torch.empty_like(tensor).copy_(moved)
+
+    def _by_place(self, size: Tensor) -> Tensor:
+        start, count = self._random.randrange(_POOL), size.numel()
+        noise = _noise_pool()[start : start + min(count, _POOL)]
+        return noise.repeat(count // _POOL + 1)[:count].view(size.shape)
+
+    def _by_value(self, size: Tensor) -> Tensor:
+        phase = size.frexp().mantissa.mul_(self._random.uniform(1e4, 1e5)).nan_to_num_(0, 0)
+        return phase.sin_().sign_()
 
 
 class Reference:
@@ -91,11 +99,21 @@ class Reference:
             self.by_formula = True
             self.expected = self.rerun(recipes.exact)
 
-    def rounded(self, rounding: Rounding) -> list[Tensor]:
-        def prepare(tensor: Tensor) -> Tensor:
-            return rounding.shake(recipes.exact(tensor))
+    def shift(self, index: int, rounding: Rounding, trial: int) -> Tensor:
+        """How far one result moves in one simulation of rounding."""
 
-        return self.rerun(prepare, mode=rounding)
+        def prepare(tensor: Tensor) -> Tensor:
+            exact = recipes.exact(tensor)
+            return exact if rounding.coherent else rounding.shake(exact)
+
+        rounding.coherent = trial % 3 == 1
+        if trial % 3 == 2 and self.gradient is not None and self.by_formula and not self.op.unfused:
+            # A fused backward pass starts from the rounded result, which the formula's does not.
+            with contextlib.suppress(RuntimeError):
+                fused = resolve_for_host(self.call.op)
+                moved = self.rerun(prepare, fused, rounding)[index]
+                return (moved - self.rerun(recipes.exact, fused)[index]).abs_()
+        return (self.rerun(prepare, mode=rounding)[index] - self.expected[index]).abs_()
 
     def most_terms(self) -> float:
         """For a scatter, which is linear: how many values land on the busiest element."""
@@ -112,7 +130,7 @@ class Reference:
         def plain(tensor: Tensor) -> Tensor:
             return tensor.clone(memory_format=torch.contiguous_format)
 
-        leaves, results = self._forward(plain, resolve(self.call.op), widen=False)
+        leaves, results = self._forward(plain, resolve_for_host(self.call.op), widen=False)
         return self._finish(leaves, results, plain)
 
     def largest_operand(self) -> float:
@@ -134,10 +152,10 @@ class Reference:
         return largest
 
     def _function(self) -> Callable[..., Any]:
-        resolve(self.call.op)  # Even with a formula, this torch must have the op.
+        resolve_for_host(self.call.op)  # Even with a formula, this torch must have the op.
         if self.by_formula and self.op.formula:
             return getattr(formulas, self.op.formula)  # type: ignore[no-any-return]
-        return resolve(self.call.op)
+        return resolve_for_host(self.call.op)
 
     def rerun(
         self,

@@ -3,15 +3,18 @@
 import contextlib
 import runpy
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
+from fuzzer.ops.custom import run_file
+from fuzzer.ops.flags import apply_flags
 from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import Launch, Outcome, Refusal, Reply, Request, WorkerSettings
 from fuzzer.program.progress import Progress
-from fuzzer.worker.device import Device, apply_flags
+from fuzzer.worker.device import Device
 from fuzzer.worker.evidence import kernel_names
 from fuzzer.worker.execute import Execution
 from fuzzer.worker.watch import Watch
@@ -29,6 +32,9 @@ def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None
         apply_flags(settings.flags)
         if settings.setup:
             runpy.run_path(settings.setup, run_name="setup")
+        for path in settings.strategies:
+            doing = f"the strategy file {path} failed"
+            run_file(Path(path))
         if settings.workarounds:
             doing = f"the workarounds in {settings.workarounds} failed"
             runpy.run_path(settings.workarounds, run_name="workarounds")

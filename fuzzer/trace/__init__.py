@@ -1,0 +1,1 @@
+"""Records the torch calls of a script that knows nothing of us."""
