@@ -1,5 +1,6 @@
 """Convolutions, pooling, resampling and padding: ops that slide over spatial axes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuzzer import Builder, Dim, Size, Tensor, Values, larger, product, smaller, strategy
@@ -36,8 +37,13 @@ def sides(b: Builder, rank: int) -> list[Size]:
     return [b.size(name, typical=SIDES) for name in ("depth", "height", "width")[-rank:]]
 
 
-def images(b: Builder, spatial: list[Size] | list[Dim]) -> Tensor:
+def images(b: Builder, spatial: Sequence[Dim]) -> Tensor:
     return b.tensor("x", (b.count("batch", 1), b.size("channels", typical=CHANNELS), *spatial))
+
+
+def visits(x: Tensor, out: Sequence[Dim]) -> Dim:
+    """Resizing reads every element along an axis that shrinks, for each along one that grows."""
+    return product([*x.shape[:2], *map(larger, x.shape[2:], out)]) // 2
 
 
 def windows(b: Builder, rank: int, dilates: bool = True) -> list[Window]:
@@ -131,7 +137,7 @@ def adaptive_pool(b: Builder, op: str) -> Tensor:
     spatial = sides(b, int(op[-2]))
     x, whole = images(b, spatial), b.pick(False, False, True)
     out = [1 if whole else b.size(f"out_{side}", 1, 64, typical=(1, 7)) for side in spatial]
-    return b.call(op, x, out, result=(*x.shape[:2], *out))
+    return b.call(op, x, out, result=(*x.shape[:2], *out), scratch=visits(x, out))
 
 
 @strategy("F.interpolate", family="resampling", weight=4)
@@ -156,7 +162,7 @@ def interpolate(b: Builder, op: str) -> Tensor:
         align_corners=None if mode == "area" else b.maybe(True),
         antialias=b.pick(None, None, True) if mode.startswith("bi") else None,
         result=(*x.shape[:2], *out),
-        scratch=product(x.shape[:-1]) * out[-1] + product(out) * 4,
+        scratch=visits(x, out) + product(out) * 4,
     )
 
 

@@ -13,7 +13,7 @@ def sides(b: Builder) -> tuple[Size, Size, Size]:
     )
 
 
-@strategy("F.linear", family="linear", weight=12, follows=True)
+@strategy("F.linear", family="linear", weight=16, follows=True)
 def linear(b: Builder, op: str) -> Tensor:
     features = (b.count("batch"), b.count("rows"), b.size("in_features", 0, typical=FEATURES))
     x = b.continued(1, 4) or b.tensor("x", features[-b.pick(2, 3, 2, 3, 1) :])
@@ -86,7 +86,7 @@ def einsum(b: Builder, op: str) -> Tensor:
     return b.call(op, equation, *operands, result=result, work=product(sizes.values()))
 
 
-@strategy("streamed_weights", family="linear", weight=6, backward=False)
+@strategy("streamed_weights", family="linear", weight=10, backward=False)
 def streamed_weights(b: Builder, _: str) -> None:
     """Offloaded inference: upload a layer, run it, wait, and free it."""
     tokens, width = b.count("tokens", 1), b.size("features", typical=FEATURES)

@@ -29,7 +29,7 @@ _Choice = TypeVar("_Choice")
 _OTHER_AXES = ("rows", "batch", "depth", "outer")
 _UNLIMITED = 2**40
 _WIDTHS = (64, 128, 256, 320, 512, 640, 768, 1024, 1280, 2048, 2560, 3072, 3840, 4096)
-_COUNTS = (1, 2, 4, 8, 24, 77, 197, 512, 1024, 4096)
+COUNTS = (1, 2, 4, 8, 24, 77, 197, 512, 1024, 4096)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Builder:
 
     def count(self, name: str, low: int = 0) -> Size:
         """A size that counts items, such as tokens or images, and may be zero."""
-        return self.size(name, low, typical=_COUNTS)
+        return self.size(name, low, typical=COUNTS)
 
     def shape(self, low: int = 1, high: int = 4, axis: int = -1, least: int = 0) -> Shape:
         """Between `low` and `high` axes. The one at `axis` is named `width`."""

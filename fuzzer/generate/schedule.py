@@ -40,11 +40,11 @@ class Tier:
 
 
 TIERS = (
-    Tier(5, 12, 0.17, 16, 0.02),
-    Tier(12, 17, 0.28, 12, 0.05),
-    Tier(17, 21, 0.24, 4, 0.4),
-    Tier(21, 25, 0.14, 1, 5),
-    Tier(25, 27, 0.13, 1, 30, starts_at=10),
+    Tier(5, 12, 0.15, 16, 0.02),
+    Tier(12, 17, 0.27, 12, 0.05),
+    Tier(17, 21, 0.22, 4, 0.4),
+    Tier(21, 25, 0.12, 1, 5),
+    Tier(25, 27, 0.20, 1, 30, starts_at=10),
     Tier(27, 32, 0.03, 1, 600, starts_at=600),
     Tier(14, 20, 0.01, 1, 600, starts_at=300, giant=True),
 )
@@ -189,7 +189,7 @@ class Schedule:
         budget = int(2 ** self._rng.uniform(tier.low, tier.high))
         program = spend(template, budget, room.elements(), self._rng)
         roomy = program.elements() < room.elements() // 3
-        dtype = variants.pick_dtype(self._allowed(template.dtypes), self._rng)
+        dtype = variants.pick_dtype(self._allowed(template.dtypes), self._rng, tier.low >= 25)
         return variants.Variant(template, program, dtype, roomy, self._rng).program()
 
 

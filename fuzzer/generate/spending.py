@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from fuzzer.generate.builder import Template
+from fuzzer.generate.builder import COUNTS, Template
 from fuzzer.program.steps import Program
 
 _GIANTS = (2**31, 2**32)
@@ -20,7 +20,10 @@ def spend(template: Template, budget: int, most_elements: int, rng: random.Rando
     names = [name for name in sizes if name != GIANT_SIZE]
     rng.shuffle(names)
     large = budget > 2**21
-    style = rng.choices(["lopsided", "balanced", "model"], (4, 2, 5) if large else (5, 4, 1))[0]
+    odds = (2, 1, 8) if budget > 2**25 else (5, 2, 3) if large else (5, 4, 1)
+    style = rng.choices(["lopsided", "balanced", "model"], odds)[0]
+    if style == "model" and budget < 2**27:  # A model's weights first, and tokens with what is left.
+        names.sort(key=lambda name: template.typical[name] is COUNTS)
     room_binds = budget > most_elements
 
     def load() -> float:

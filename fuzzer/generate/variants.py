@@ -27,6 +27,7 @@ from fuzzer.program.steps import (
 )
 
 _DTYPE_WEIGHTS = {"float32": 12, "float16": 10, "bfloat16": 10, "float64": 1, "int64": 3, "bool": 2}
+_MODEL_DTYPE_WEIGHTS = {"float32": 10, "float16": 20, "bfloat16": 14}
 _UNUSUAL_VALUES = (
     Values(low=-20.0, high=20.0),
     Values(low=-100.0, high=100.0),
@@ -43,8 +44,9 @@ _UNUSUAL_VALUES = (
 )
 
 
-def pick_dtype(dtypes: Sequence[TypeName], rng: random.Random) -> TypeName:
-    return rng.choices(dtypes, [_DTYPE_WEIGHTS.get(dtype, 1) for dtype in dtypes])[0]
+def pick_dtype(dtypes: Sequence[TypeName], rng: random.Random, model_sized: bool = False) -> TypeName:
+    weights = _MODEL_DTYPE_WEIGHTS if model_sized else _DTYPE_WEIGHTS
+    return rng.choices(dtypes, [weights.get(dtype, 1) for dtype in dtypes])[0]
 
 
 def plain(program: Program, dtype: TypeName) -> Program:
@@ -77,6 +79,8 @@ class Variant:
         self._deferred = ordered and not writes and rng.random() < 0.25
         differentiates = roomy and dtype in FLOAT_TYPES and not self._deferred
         self._backward = rng.choice((0, 0, 0.8)) if differentiates else 0
+        if program.cost() > 2**24 and rng.random() < 0.6:  # These would cost several plain cases.
+            self._backward = self._odd_values = 0
         self._autocast = len(calls) == 1 and dtype == "float32" and rng.random() < 0.12
 
     def program(self) -> Program:

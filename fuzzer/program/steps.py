@@ -15,7 +15,7 @@ TypeName = Literal[
 FLOAT_TYPES: tuple[TypeName, ...] = ("float32", "float16", "bfloat16", "float64")
 INTEGER_TYPES: tuple[TypeName, ...] = ("int64", "int32", "int16", "int8", "uint8")
 Name = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,47}\Z")]
-MULTIPLY_ADDS_PER_ELEMENT = 32  # They cost the host about as much as checking one element.
+MULTIPLY_ADDS_PER_ELEMENT = 64  # They cost the host about as much as checking one element.
 
 
 class Ref(Struct, frozen=True, tag="ref", omit_defaults=True):

@@ -49,7 +49,7 @@ class Bench:
         self.patience, self._give_up, self._devices = patience, give_up, devices
         self.stack = Stack(settings.device or "unknown")
         self.free_memory: int | None = None
-        self.slowest_call = 0.0  # Of small cases, so it is time spent compiling.
+        self.slowest_call = Patience(0, 0)  # Of small cases, so it is time spent compiling.
         self.epoch = 0  # Odd while the device is down.
         self.waiting_for = ""
         self._opened = False
@@ -104,7 +104,7 @@ class Bench:
             self._turn.wait_for(lambda: not self._exclusive)
             if alone:
                 self._exclusive = True
-                self._turn.wait_for(lambda: not self._sharers, timeout=60)
+                self._turn.wait_for(lambda: not self._sharers, timeout=10)
             self._sharers += 1
         try:
             yield

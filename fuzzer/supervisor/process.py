@@ -118,7 +118,7 @@ class Worker:
             target=entry.main, args=(theirs, pack(settings), *map(str, self._paths))
         )
         self._handle: psutil.Process | None = None
-        self.slowest = 0.0  # The longest that a device call has taken, and then returned.
+        self.slowest = Patience(0, 0)  # The longest that a device call has taken, and then returned.
         try:
             self._process.start()
             # By its id: after the forkserver's death, multiprocess can no longer kill it.
@@ -133,7 +133,7 @@ class Worker:
     def open(self, patience: Patience) -> Stack | Refusal | Outcome:
         reply = self._receive(Program(), patience)
         assert not isinstance(reply, Launch)
-        self.slowest = 0
+        self.slowest = Patience(0, 0)
         self._take_output()
         return reply
 
@@ -191,7 +191,7 @@ class Worker:
         except (EOFError, OSError, ValueError):
             return self._death(program)
         if watch:
-            self.slowest = max(self.slowest, watch.longest)
+            self.slowest = self.slowest.covering(watch.longest)
         return reply
 
     def _take_output(self, keep: bool = False) -> str:

@@ -98,10 +98,9 @@ class Runner:
             outcome = worker.run(request, self._patience(wait, cost))
         self.history.append(request.program)
         if cost < _SMALL_COST or wait == "long":
-            self.bench.slowest_call = max(
-                self.bench.slowest_call, worker.slowest - _allowance(cost)
-            )
-        worker.slowest = 0
+            compiling = Patience(worker.slowest.idle, worker.slowest.busy - _allowance(cost))
+            self.bench.slowest_call = self.bench.slowest_call.covering(compiling)
+        worker.slowest = Patience(0, 0)
         if outcome.free_memory is not None:
             self.bench.free_memory = outcome.free_memory
         failure = outcome.failure
@@ -117,10 +116,10 @@ class Runner:
         return replace(outcome, failure=failure), self.bench.epoch != epoch
 
     def _patience(self, wait: Wait, cost: int) -> Patience:
-        slow, most = 2 * self.bench.slowest_call, self.bench.patience
+        slow, most = self.bench.slowest_call, self.bench.patience
         idle, busy = {"short": (2, 2), "usual": (6, 15), "long": (most / 4, most)}[wait]
         idle, busy = min(idle, most), min(busy, most)
-        return Patience(max(idle, slow) + _allowance(cost) / 20, max(busy, slow) + _allowance(cost))
+        return Patience(max(idle, 2 * slow.idle) + _allowance(cost) / 20, max(busy, 2 * slow.busy) + _allowance(cost))
 
 
 def _allowance(cost: int) -> float:

@@ -8,7 +8,6 @@ import psutil
 
 from fuzzer.program.progress import Position
 
-_HOST_PHASES = ("start", "idle", "reference")
 _MOST_SECONDS = 1800  # Even for a worker whose memory keeps changing.
 _LONGEST_TICK = 1.0  # A longer gap between looks means that the machine was suspended.
 
@@ -20,6 +19,9 @@ class Patience:
     idle: float  # While using no CPU.
     busy: float  # While using it, as both a compiler and a polling driver do.
 
+    def covering(self, other: "Patience") -> "Patience":
+        return Patience(max(self.idle, other.idle), max(self.busy, other.busy))
+
 
 class StallWatch:
     def __init__(self, process: psutil.Process, patience: Patience) -> None:
@@ -27,7 +29,8 @@ class StallWatch:
         self._ticks, self._looked = -1, time.monotonic()
         self._cpu, self._memory = 0.0, 0
         self._stalled = self._idle = self._unchanged = 0.0
-        self.longest = 0.0
+        self._on_host = 0.0
+        self.longest = Patience(0, 0)
 
     def is_stuck(self, position: Position) -> bool:
         now = time.monotonic()
@@ -37,15 +40,19 @@ class StallWatch:
             self._stalled = self._idle = self._unchanged = 0.0
             return False
         self._stalled += elapsed
-        if position.phase in _HOST_PHASES:
+        if position.phase == "reference":
+            self._on_host += elapsed
+            return self._stalled > 3 * self._patience.busy + 30  # Its cost was misjudged.
+        if position.phase in ("start", "idle"):
             return self._stalled > _MOST_SECONDS
         with contextlib.suppress(psutil.Error):
             self._observe(elapsed)
-        self.longest = max(self.longest, self._unchanged)
+        unexplained = self._unchanged - 5 * self._on_host  # What is slow on the CPU may be slow here.
+        self.longest = self.longest.covering(Patience(self._idle, unexplained))
         limits = self._patience
         return (
             self._idle > limits.idle
-            or self._unchanged > limits.busy
+            or unexplained > limits.busy
             or self._stalled > _MOST_SECONDS
         )
 

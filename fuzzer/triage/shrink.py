@@ -70,7 +70,6 @@ class _Shrinker:
             self._exhaust(simpler_inputs)
             if not self.best.deferred:  # There the device runs first, and must get valid input.
                 self._exhaust(drop_arguments, edited=True)
-            self._exhaust(merge_sizes)
 
     def adopt(self, candidates: Iterator[Program]) -> bool:
         most = 64 * self.best.cost() + 2**16
@@ -101,19 +100,18 @@ class _Shrinker:
     def _reduce_sizes(self) -> None:
         names = sorted(self.best.sizes, key=lambda name: -self.best.sizes[name])
         least = {name: max(self.best.limits_of(name)[0], 1) for name in names}
-        stubborn = [
-            name
-            for name in names
-            if self.best.sizes[name] != least[name] and not self._resize(name, least[name])
-        ]
-        for name in stubborn:
+        for name in names:
+            self._resize(name, least[name])
+        self._exhaust(merge_sizes)
+        for name in names:
             if self.best.sizes[name] > 2 and not self._resize(name, 2):
                 self._descend(name)
 
     def _descend(self, name: str) -> None:
         """Sizes are not monotonic. Falling by powers of two keeps a size's residues."""
         if self._costly:  # Work upwards, through cases that pass.
-            powers = range(2, self.best.sizes[name].bit_length())
+            bits = self.best.sizes[name].bit_length()
+            powers = [*range(2, bits - 4, 3), *range(max(bits - 4, 2), bits)]
             sizes = (2**power + extra for power in powers for extra in (0, 1))
             any(self._resize(name, n) for n in sizes if n < self.best.sizes[name])
         for factor in 1, 3, 5, 7:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from msgspec.structs import replace
+
 from fuzzer.program.outcomes import SILENT, Avoid, Failure, Focus, Outcome, Rate, Request
 from fuzzer.program.remedies import Remedy
 from fuzzer.program.steps import Program
@@ -99,6 +101,8 @@ class Trial:
         request = careful(
             program, tries=tries, seconds=seconds, judge=judge, focus=focus, avoid=self.avoid
         )
+        if not judge and self.culprit.failure.phase != "download":
+            request = replace(request, careful=False)
         wait: Wait = "short" if self.culprit.failure.symptom == "hang" else "usual"
         outcome = self.runner.run(request, fresh=self.fresh or program.has_loop(), wait=wait)
         if outcome.verdict == "avoided" and outcome.retire:

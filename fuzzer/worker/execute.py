@@ -249,7 +249,8 @@ class Execution:
         self._fail("wrong", judgement)
 
     def _check_unchanged(self, refs: list[Ref]) -> None:
-        if (changed := self._memory.changed(refs)) is None:
+        wanted = self._request.judge or self._request.careful
+        if not wanted or (changed := self._memory.changed(refs)) is None:
             return
         ref, now, wrong = changed
         mismatch = oracle.describe(0, now, self._memory.flat(self._memory[ref]), wrong)
