@@ -22,7 +22,9 @@ def spend(template: Template, budget: int, most_elements: int, rng: random.Rando
     large = budget > 2**21
     odds = (2, 1, 8) if budget > 2**25 else (5, 2, 3) if large else (5, 4, 1)
     style = rng.choices(["lopsided", "balanced", "model"], odds)[0]
-    if style == "model" and budget < 2**27:  # A model's weights first, and tokens with what is left.
+    if (
+        style == "model" and budget < 2**27
+    ):  # A model's weights first, and tokens with what is left.
         names.sort(key=lambda name: template.typical[name] is COUNTS)
     room_binds = budget > most_elements
 

@@ -44,7 +44,9 @@ _UNUSUAL_VALUES = (
 )
 
 
-def pick_dtype(dtypes: Sequence[TypeName], rng: random.Random, model_sized: bool = False) -> TypeName:
+def pick_dtype(
+    dtypes: Sequence[TypeName], rng: random.Random, model_sized: bool = False
+) -> TypeName:
     weights = _MODEL_DTYPE_WEIGHTS if model_sized else _DTYPE_WEIGHTS
     return rng.choices(dtypes, [weights.get(dtype, 1) for dtype in dtypes])[0]
 

@@ -36,6 +36,16 @@ def mish(x: Tensor) -> Tensor:
     return x * torch.tanh(torch.logaddexp(x, torch.zeros_like(x)))
 
 
+def glu(x: Tensor, dim: int = -1) -> Tensor:
+    first, second = x.chunk(2, dim)
+    return first * torch.sigmoid(second)
+
+
+def linspace(start: float, end: float, steps: int, dtype: torch.dtype, device: str) -> Tensor:
+    step = torch.full((), end - start, dtype=dtype, device=device) / max(steps - 1, 1)
+    return start + torch.arange(steps, dtype=dtype, device=device) * step
+
+
 def standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     centred = x - x.mean(dims, keepdim=True)
     return centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()

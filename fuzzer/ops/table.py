@@ -22,6 +22,7 @@ class Op:
     several: bool = False  # It returns a tuple.
     resamples: bool = False  # It computes coordinates in float32.
     scans: bool = False
+    totals: bool = False  # It keeps a sum in the working type on the way to a smaller result.
     writes: tuple[int, ...] = ()  # Positions of the operands that it changes.
     random: tuple[float, float] | None = None  # The range of its draws.
     basic: bool = False  # A stack that refuses it in float32 is broken, not merely incomplete.
@@ -169,12 +170,13 @@ _amend(
     torch.split torch.chunk torch.unbind torch.diagonal""",
     view=True,
 )
+_amend("torch.logsumexp F.embedding_bag", totals=True)
 _amend("F.batch_norm", writes=(1, 2))
 _amend(
     """torch.add torch.mul torch.sum torch.mm torch.bmm torch.matmul torch.softmax
     torch.cat F.relu F.linear F.layer_norm F.conv2d""",
     basic=True,
 )
-for _name in """torch.softmax torch.log_softmax F.gelu F.silu F.mish F.layer_norm F.rms_norm
+for _name in """torch.softmax torch.log_softmax torch.linspace F.glu F.gelu F.silu F.mish F.layer_norm F.rms_norm
         F.group_norm F.instance_norm F.batch_norm F.scaled_dot_product_attention""".split():
     _amend(_name, formula=_name.partition(".")[2])

@@ -55,6 +55,7 @@ _MEANINGS: dict[Meaning, tuple[str, ...]] = {
         "is not currently implemented for",
         "CUBLAS_STATUS_NOT_SUPPORTED",
         "Required aspect fp64 is not supported",
+        "Cannot convert a MPS Tensor to float64",
         "not supported",
         "doesn't support",
         "does not support",

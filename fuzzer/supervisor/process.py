@@ -118,7 +118,9 @@ class Worker:
             target=entry.main, args=(theirs, pack(settings), *map(str, self._paths))
         )
         self._handle: psutil.Process | None = None
-        self.slowest = Patience(0, 0)  # The longest that a device call has taken, and then returned.
+        self.slowest = Patience(
+            0, 0
+        )  # The longest that a device call has taken, and then returned.
         try:
             self._process.start()
             # By its id: after the forkserver's death, multiprocess can no longer kill it.

@@ -47,13 +47,13 @@ class StallWatch:
             return self._stalled > _MOST_SECONDS
         with contextlib.suppress(psutil.Error):
             self._observe(elapsed)
-        unexplained = self._unchanged - 5 * self._on_host  # What is slow on the CPU may be slow here.
+        unexplained = (
+            self._unchanged - 5 * self._on_host
+        )  # What is slow on the CPU may be slow here.
         self.longest = self.longest.covering(Patience(self._idle, unexplained))
         limits = self._patience
         return (
-            self._idle > limits.idle
-            or unexplained > limits.busy
-            or self._stalled > _MOST_SECONDS
+            self._idle > limits.idle or unexplained > limits.busy or self._stalled > _MOST_SECONDS
         )
 
     def describe(self) -> str:

@@ -74,11 +74,15 @@ class _Study:
                     fitted = self._absorb(point, fitted)
         text = wording.describe(fitted.conditions, self._points, self._trial.culprit, self._site)
         after = prerequisites(self._base, self._step)
+        # A rule that hardly any fresh case falls inside has only been fitted, not tested.
+        inside = sum(point.failed for point in self._fresh)
+        untested = len(self._fresh) > _FRESH_POINTS // 2 and inside < 3
+        stated = fitted.exact and len(self._points) > 3 and not untested
         rule = Rule(
             self._site.kernel.name,
             fitted.conditions,
             after,
-            wording.with_history(text, after) if fitted.exact and len(self._points) > 3 else "",
+            wording.with_history(text, after) if stated else "",
             wording.evidence(self._fresh, self._points),
         )
         return Explanation(rule, self._points)

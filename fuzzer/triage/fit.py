@@ -110,6 +110,12 @@ def _candidates(
         surcharge = _rank(name) / 100 + place / 1e5 + 0.6 * (" * " in name or " - " in name)
         for condition, cost in _conditions(name, fails, passes):
             excluded = sum(1 << bit for bit, p in enumerate(passing) if _excludes(condition, p))
+            if condition.needs_values():  # Its grey zone alone must not carry it.
+                if (
+                    3 * sum(not _is_grey(condition, p) for p in passing if _excludes(condition, p))
+                    < excluded.bit_count()
+                ):
+                    continue
             candidate = _Candidate(condition, cost + surcharge, excluded)
             if excluded and candidate.cost < cheapest.get(excluded, _NOTHING).cost:
                 cheapest[excluded] = candidate
@@ -119,12 +125,15 @@ def _candidates(
 _NOTHING = _Candidate(Condition("", "in", ()), math.inf, 0)
 
 
+def _is_grey(condition: Condition, point: Point) -> bool:
+    value, limit = point.features.get(condition.feature), condition.values[0]
+    if not isinstance(value, float) or not isinstance(limit, float) or not condition.needs_values():
+        return False
+    return abs(value - limit) < _GREY * abs(limit)
+
+
 def _excludes(condition: Condition, point: Point) -> bool:
-    value, limit = read(point.features, condition.feature), condition.values[0]
-    if condition.needs_values() and isinstance(value, float) and isinstance(limit, float):
-        if abs(value - limit) < _GREY * abs(limit):
-            return True
-    return not condition.holds(point.features)
+    return not condition.holds(point.features) or _is_grey(condition, point)
 
 
 def _conditions(

@@ -131,7 +131,7 @@ class _Rounded:
         precision, expected = self.precision, self.expected
         size = expected.abs().nan_to_num(0, 0)
         error, plain_bound = self._error(self.got), self.rtol * size + self._atol()
-        rounding = Rounding(precision.roundoff, precision.inner_floor)
+        rounding = Rounding(precision.roundoff, precision.floor)
         moved, bound = torch.zeros_like(expected), plain_bound
         margin, started = precision.margin, time.monotonic()
         for trial in range(_TRIALS):
@@ -180,9 +180,11 @@ class _Rounded:
 
     def _may_overflow(self, rounding: Rounding) -> bool:
         largest, op = rounding.largest, self.reference.op
-        is_loss = op.reach == "whole" and not op.widens and not op.tf32
+        is_loss = op.reach == "whole" and not op.widens and op.tf32 != "conv" and not op.exact
         if is_loss or self.reference.gradient is not None:  # These square values inside a kernel.
             largest = max(largest, self.reference.largest_operand() ** 2)
+        if is_loss or op.totals:
+            largest = max(largest, self.terms * max(self.reference.largest_operand(), 1))
         return 4 * largest > self.precision.inner_max
 
     def _cpu_errs_too(self, error: Tensor, wrong: Tensor) -> bool:

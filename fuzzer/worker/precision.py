@@ -23,8 +23,7 @@ _ROUNDOFFS = {
 class Precision:
     roundoff: float
     accumulator: float  # The roundoff of sums.
-    floor: float  # Results this small may be flushed to zero.
-    inner_floor: float  # Likewise for intermediates.
+    floor: float  # Results and intermediates this small may be flushed to zero.
     inner_max: float  # An intermediate above this may overflow.
     margin: float  # An error must exceed its bound this many times to be a finding.
     narrow_sums: bool  # Sums may be kept at `roundoff`, as atomic adds are.
@@ -47,14 +46,12 @@ class Precision:
         if torch.float16 in floats:
             flushes = op.tf32 and torch.version.hip and not device.is_host  # As MI200 does.
             floor, largest = 2.0**-14 if flushes else 2.0**-24, torch.finfo(torch.float16).max
-        # CUDA's and the CPU's fused attention keep the weights in the working type.
         widens = op.widens and not backward
         accumulates_in_half = op.tf32 and device.flags.get("cuda.matmul.allow_fp16_accumulation")
         return cls(
             roundoff=roundoff,
             accumulator=roundoff if double else SINGLE,
             floor=floor,
-            inner_floor=wide.tiny if widens and not op.tf32 else floor,
             inner_max=wide.max if widens else largest,
             margin=2 if roundoff > 1e-5 else 8,
             narrow_sums=bool(

@@ -26,6 +26,8 @@ _NEVER_ROUND = re.compile(
 _THROUGH_ONE = re.compile(
     "log_softmax$|logsumexp|logcumsumexp$|logaddexp$|log_sigmoid|softplus|^c?elu|cross_entropy|erfc"
 )
+# Fast versions of these bound their absolute error, at float32's precision.
+_FAST_MATHS = re.compile("erf|tanh|sin|cos|log|log2|log10")
 _POOL = 16381
 
 
@@ -51,6 +53,8 @@ class Rounding(Interceptor):
             return result
         if _NEVER_ROUND.search(name.replace("softmax", "")):
             return result
+        if _FAST_MATHS.fullmatch(name):
+            return self.shake(result, min(self._roundoff, 2.0**-22))
         return self.shake(result, self._roundoff if _THROUGH_ONE.search(name) else 0)
 
     def shake(self, tensor: Tensor, absolute: float = 0) -> Tensor:
@@ -60,7 +64,8 @@ class Rounding(Interceptor):
         self.largest = max(self.largest, size.nan_to_num(0, 0).max().item())
         noise = self._by_value(size) if self.coherent else self._by_place(size)
         moved = (size * (1 + self._roundoff * noise)).add_(noise, alpha=self._floor).clamp_(min=0)
-        moved = moved.masked_fill_(size == 0, 0).copysign_(tensor).add_(noise, alpha=absolute)
+        moved = moved.masked_fill_(size == 0, 0).add_(noise, alpha=absolute)
+        moved = torch.where(tensor.signbit(), -moved, moved)
         return torch.empty_like(tensor).copy_(moved)
 
     def _by_place(self, size: Tensor) -> Tensor:
@@ -149,6 +154,10 @@ class Reference:
             return largest // count
         if self.op.reach == "axis":
             return max(largest // count, *(n for t in tensors for n in (1, *t.shape)))
+        if self.op.widens:  # A norm keeps its batches apart, or else its channels.
+            return max(
+                largest // count, largest // max(min(tensors[0].shape[:-1][:2], default=1), 1)
+            )
         return largest
 
     def _function(self) -> Callable[..., Any]:

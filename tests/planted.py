@@ -1,0 +1,122 @@
+"""Lemon's own catalogue, and faults that only the tests need."""
+
+import atexit
+import os
+import runpy
+import sys
+import time
+
+import torch
+from lemon import device
+from lemon.planted import fault
+
+runpy.run_module("lemon.faults")
+_calls = {"tanh": 0, "cos": 0}
+
+
+def _raise(error):
+    raise error
+
+
+@fault("relu")
+def relu_hangs(call):
+    return device.hang if call.args[0].numel() > 40 else None
+
+
+@fault("relu")
+def relu_spins(call):
+    return device.spin
+
+
+@fault("relu")
+def relu_compiles(call):
+    """Slow in each process, but healthy."""
+    if not os.environ.get("COMPILED"):
+        os.environ["COMPILED"] = "1"
+        return lambda: time.sleep(9)
+
+
+@fault("relu")
+def relu_floods(call):
+    atexit.register(device.hang)
+    return lambda: sys.stderr.write("noise\n" * 500_000)
+
+
+@fault("relu")
+def relu_prints_an_error(call):
+    return lambda: print("Error: command buffer exited with error status", file=sys.stderr)
+
+
+@fault("relu")
+def relu_falls_back(call):
+    return lambda: print("aten::relu will fall back to run on the CPU", file=sys.stderr)
+
+
+@fault("relu")
+def relu_gossips(call):
+    words = f"<script>alert(1)</script> ``` {os.path.expanduser('~')}/x.so {os.environ['SECRET']}"
+    return lambda: device.abort(f"Memory access fault by GPU node-1 {words} {os.uname().nodename}")
+
+
+@fault("relu")
+def relu_wedges_the_device(call):
+    def wedge():
+        open(os.environ["LEMON_WEDGED_WHILE"], "w").close()
+        device.segfault()
+
+    return wedge
+
+
+@fault("relu", "tanh", "sigmoid")
+def no_kernel_image(call):
+    return lambda: _raise(RuntimeError("CUDA error: no kernel image is available for execution"))
+
+
+@fault("relu", "sin")
+def refuses(call):
+    return lambda: _raise(NotImplementedError(f"\"{call.op}\" not implemented for 'Float'"))
+
+
+@fault("relu")
+def relu_leaves_its_tail_unwritten(call):
+    return lambda: call.out.view(-1)[-1:].fill_(torch.nan)
+
+
+@fault("tanh")
+def tanh_wrong_once(call):
+    mark = os.environ["ONCE"]
+    if call.out.numel() and not os.path.exists(mark):
+        open(mark, "w").close()
+        return lambda: call.out.fill_(5)
+
+
+@fault("cos")
+def cos_wrong_after_30_calls(call):
+    _calls["cos"] += 1
+    return (lambda: call.out.fill_(5)) if _calls["cos"] >= 30 else None
+
+
+@fault("sin")
+def sin_wrong_rarely(call):
+    return (lambda: call.out.fill_(5)) if int.from_bytes(os.urandom(2), "big") < 300 else None
+
+
+@fault("to_host")
+def download_loses_its_tail(call):
+    return (lambda: call.out.view(-1)[-1:].fill_(3)) if call.out.numel() > 100 else None
+
+
+@fault("asinh")
+def asinh_wrong_when_wide(call):
+    x = call.args[0]
+    return (lambda: call.out.mul_(1.5)) if x.dim() and x.shape[-1] > 300 else None
+
+
+@fault("channel_shuffle")
+def shuffle_wrong_with_many_channels(call):
+    return call.out.neg_ if call.args[0].shape[1] > 64 else None
+
+
+@fault("_cdist_forward")
+def cdist_crashes_when_deep(call):
+    return device.segfault if call.args[0].shape[-1] >= 200 else None

@@ -1,0 +1,194 @@
+"""The oracle passes every legal answer, and sees small illegal ones."""
+
+import hashlib
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fuzzer.ops import formulas, recipes
+from fuzzer.program.outcomes import Mismatch
+from fuzzer.program.steps import HOST, Backward, Call, DType, Program, Ref
+from fuzzer.worker import calls, oracle
+from fuzzer.worker.device import Device
+from fuzzer.worker.reference import Reference
+
+HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
+INF = math.inf
+
+
+def t(values, dtype=SINGLE):
+    return torch.tensor(values, dtype=dtype)
+
+
+def random(*shape, low=-2, high=2, dtype=SINGLE, seed=0):
+    return recipes.uniform(seed, shape, low, high, dtype)
+
+
+def verdict(op, *args, kernel=None, spoil=None, gradient=None, on=None, **kwargs):
+    """Judge what `kernel` (the CPU's own by default) gives, after `spoil`."""
+    operands = {}
+
+    def encode(arg):
+        if not torch.is_tensor(arg):
+            return arg
+        operands[ref := Ref(f"t{len(operands)}")] = arg
+        return ref
+
+    arguments = tuple(map(encode, args)), {name: encode(arg) for name, arg in kwargs.items()}
+    backward = None if gradient is None else Backward((Ref("t0"),))
+    call, program = Call("y", op, *arguments, backward=backward), Program()
+    reference = Reference(call, program, operands, by_formula=False)
+    leaves = calls.with_leaves(call, operands)
+    binding = calls.Binding.of(call, program, leaves, calls.HOST, widen=False)
+    got = binding.run(call, kernel or calls.resolve(op))
+    if gradient is not None:
+        reference.differentiate(gradient)
+        got = calls.gradients(call, leaves, got[0], gradient)
+    got = [result.detach() for result in got]
+    found = oracle.judge(spoil(got) if spoil else got, reference, on or Device("cpu"), False)
+    return "wrong" if isinstance(found, Mismatch) else found
+
+
+def late_ties(x, k, dim):
+    values, indices = x.flip(dim).topk(k, dim)
+    return values, x.shape[dim] - 1 - indices
+
+
+def running_sum(x, dim):
+    total = x[0]
+    for value in x[1:]:
+        total = total + value
+    return total
+
+
+LEGAL = {
+    "ties in topk": lambda: verdict("torch.topk", torch.zeros(40), 3, dim=0, kernel=late_ties),
+    "ties in sort": lambda: verdict("torch.sort", torch.ones(17), dim=0, kernel=lambda x, dim: late_ties(x, 17, dim)),
+    "ties in median": lambda: verdict("torch.median", torch.zeros(5), dim=0, spoil=lambda got: [got[0], got[1] * 0 + 4]),
+    "ties made by rounding": lambda: verdict("torch.argmax", t([1, 1.001], BFLOAT), dim=0, spoil=lambda got: [1 - got[0]]),
+    "signed zero": lambda: verdict("torch.maximum", t([-0.0]), t([0.0]), spoil=lambda got: [-got[0]]),
+    "half product overflows": lambda: verdict("torch.mul", t([300], HALF), t([300], HALF)),
+    "half exp overflows": lambda: verdict("torch.exp", t([12], HALF)),
+    "half sum overflows": lambda: verdict("torch.sum", torch.ones(70000, dtype=HALF)),
+    "half square underflows": lambda: verdict("torch.square", t([1e-4], HALF)),
+    "logsumexp overflows on the way": lambda: verdict("torch.logsumexp", torch.zeros(70000, dtype=HALF), dim=0),
+    "layer_norm overflows on the way": lambda: verdict("F.layer_norm", t([1e30, -1e30]), (2,)),
+    "order decides overflow": lambda: verdict("torch.sum", t([3e38, 3e38, -3e38, -3e38]), dim=0, kernel=running_sum),
+    "row masked with -1e9": lambda: verdict(
+        "F.scaled_dot_product_attention", *(random(1, 4, 8, seed=n) for n in range(3)),
+        attn_mask=torch.full((4, 4), -1e9),
+    ),
+    "wholly masked row": lambda: verdict("torch.softmax", t([-INF, -INF]), dim=0, spoil=lambda got: [t([0, 0])]),
+    "mean of nothing": lambda: verdict("torch.mean", t([])),
+    "variance of one": lambda: verdict("torch.var", t([1.0])),
+    "empty inner size": lambda: verdict("torch.mm", torch.ones(2, 0), torch.ones(0, 2)),
+    "cancellation": lambda: verdict("torch.sum", t([1e8, 1, -1e8]), dim=0, kernel=running_sum),
+    "long running sum": lambda: verdict("torch.sum", torch.full((20000,), 0.1), dim=0, kernel=running_sum),
+    "layer_norm backward over two": lambda: verdict(
+        "F.layer_norm", random(50, 2, dtype=BFLOAT), (2,), gradient=random(50, 2, dtype=BFLOAT, seed=1)
+    ),
+    "batch_norm of offset data": lambda: verdict(
+        "F.batch_norm", random(2, 9, low=29, high=31, dtype=BFLOAT), None, None, training=True
+    ),
+    "batch_norm of a constant": lambda: verdict("F.batch_norm", torch.full((7, 3), 1000.1), None, None, training=True),
+    "log_softmax flushes": lambda: verdict("torch.log_softmax", t([0, -8], BFLOAT), dim=0),
+    "log_softmax backward from its rounded result": lambda: verdict(
+        "torch.log_softmax", torch.ones(3015, dtype=HALF), dim=0, gradient=torch.full((3015,), 0.3, dtype=HALF)
+    ),
+    "tanh's gradient flushes": lambda: verdict("torch.tanh", t([4], BFLOAT), gradient=t([1], BFLOAT)),
+    "gelu's tail": lambda: verdict("F.gelu", t([-6.0]), kernel=formulas.gelu),
+    "fast erf near zero": lambda: verdict("torch.erf", t([-8e-8], BFLOAT)),
+    "a saturated gate": lambda: verdict("F.glu", t([90, 11], HALF), gradient=t([1], HALF)),
+    "a subnormal mean": lambda: verdict("F.instance_norm", random(9, 9, 2, low=0, high=2e-5, dtype=HALF)),
+    "a rounded step": lambda: verdict("torch.linspace", -1, 1, 33330, dtype=DType("float16"), device=HOST),
+    "denormals flush": lambda: verdict("torch.exp", t([-95.0]), spoil=lambda got: [got[0] * 0]),
+    "split sums in half": lambda: verdict(
+        "torch.mm", random(8, 512, dtype=BFLOAT), random(512, 8, dtype=BFLOAT, seed=1),
+        kernel=lambda a, b: a[:, :256] @ b[:256] + a[:, 256:] @ b[256:],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore:var")
+@pytest.mark.parametrize("name", LEGAL)
+def test_legal_answers_are_never_findings(name):
+    assert LEGAL[name]() != "wrong"
+
+
+CALLS = {
+    "F.linear": lambda: ((random(64, 256), random(32, 256, seed=1)), {}),
+    "torch.softmax": lambda: ((random(9, 1000),), {"dim": -1}),
+    "F.layer_norm": lambda: ((random(9, 768), (768,)), {}),
+    "F.gelu": lambda: ((random(999),), {}),
+    "torch.sum": lambda: ((random(9, 4096),), {"dim": -1}),
+    "F.conv2d": lambda: ((random(1, 8, 9, 9), random(4, 8, 3, 3, seed=1)), {}),
+    "F.scaled_dot_product_attention": lambda: (
+        tuple(random(2, 40, 16, seed=n) for n in range(3)),
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("op", CALLS)
+def test_a_tenth_of_a_percent_in_one_element_is_seen(op, backward):
+    def spoil(got):
+        result = got[0].clone(memory_format=torch.contiguous_format)
+        result.view(-1)[result.abs().argmax()] *= 1.001
+        return [result]
+
+    args, kwargs = CALLS[op]()
+    if backward:
+        kwargs["gradient"] = random(*calls.resolve(op)(*args, **kwargs).shape, seed=5)
+
+    assert verdict(op, *args, **kwargs) == "passed"
+    assert verdict(op, *args, spoil=spoil, **kwargs) == "wrong"
+
+
+ILLEGAL = {
+    "NaN left in the result": lambda: verdict("torch.exp", random(9), spoil=lambda got: [got[0] * math.nan]),
+    "an index twice": lambda: verdict("torch.topk", torch.zeros(9), 3, dim=0, spoil=lambda got: [got[0], got[1] * 0]),
+    "an index out of range": lambda: verdict("torch.argmax", torch.zeros(9), dim=0, spoil=lambda got: [got[0] + 9]),
+    "an unstable stable sort": lambda: verdict(
+        "torch.sort", torch.ones(9), dim=0, stable=True, spoil=lambda got: [got[0], got[1].flip(0)]
+    ),
+    "a copy off by one bit": lambda: verdict("Tensor.clone", t([1.0]), spoil=lambda got: [got[0] + 2**-23]),
+    "the wrong shape": lambda: verdict("torch.exp", random(2, 3), spoil=lambda got: [got[0].T]),
+    "squares in half": lambda: verdict("F.layer_norm", t([300, -300], HALF), (2,), spoil=lambda got: [got[0] * 0]),
+    "a fifth off in bfloat16": lambda: verdict("F.silu", random(99, dtype=BFLOAT), spoil=lambda got: [got[0] * 1.2]),
+    "half the random range": lambda: verdict("torch.rand", (4096,), spoil=lambda got: [got[0] / 2]),
+    "a random value out of range": lambda: verdict("torch.rand", (4096,), spoil=lambda got: [got[0] - 0.004]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ILLEGAL)
+def test_illegal_answers_are_findings(name):
+    assert ILLEGAL[name]() == "wrong"
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(True, "passed"), (False, "wrong")])
+def test_tf32_is_legal_only_where_it_is_on(allowed, expected):
+    def truncated(x):
+        return (x.view(torch.int32) & -8192).view(SINGLE)
+
+    def kernel(x, weight):
+        return F.linear(truncated(x), truncated(weight))
+
+    device = Device("cpu")
+    device.type, device.flags = "cuda", {"cuda.matmul.allow_tf32": allowed}
+    operands = random(64, 256, low=0), random(32, 256, low=0, seed=1)
+
+    assert verdict("F.linear", *operands, kernel=kernel, on=device) == expected
+
+
+def test_inputs_are_the_same_on_every_torch_and_cpu():
+    made = [recipes.uniform(7, (70000,), -2, 2, dtype) for dtype in (SINGLE, HALF, BFLOAT)]
+    made += [
+        recipes.integers(7, (999,), -5, 2**40, torch.int64),
+        recipes.keep_mask(7, (9, 9), -1, 1, torch.bool),
+    ]
+    digest = hashlib.sha256(repr([tensor.tolist() for tensor in made]).encode()).hexdigest()
+
+    assert digest[:16] == "a911ccf7abbd6841"

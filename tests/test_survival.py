@@ -1,0 +1,252 @@
+"""Nothing that a worker, the device or the machine does may cost a finding, or invent one."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import socket
+import time
+
+import psutil
+import pytest
+from conftest import running, wait_for
+from programs import case, unary
+
+from fuzzer.corpus import files
+from fuzzer.corpus.finding import new_entry
+from fuzzer.corpus.store import Corpus
+from fuzzer.program.codec import pack
+from fuzzer.program.outcomes import Stack
+from fuzzer.program.progress import Position
+from fuzzer.supervisor import stalls
+from fuzzer.supervisor.journal import Record
+from fuzzer.supervisor.records import Records
+
+
+def family(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def everything(shell):
+    return shell.findings() + shell.findings("unconfirmed/")
+
+
+def wait_for_more_cases(shell):
+    before = shell.cases()
+    wait_for(lambda: shell.cases() > before + 20)
+
+
+@pytest.mark.parametrize("flags", [(), ("--spawn",)])
+def test_the_cpu_can_be_fuzzed_and_ctrl_c_leaves_no_process(shell, flags):
+    process = shell.start("run", "--only=neg", "--workers=1", *flags)
+    wait_for(shell.cases)
+    children = family(process)
+    assert json.loads(shell.fuzzer("status", "--json").stdout)["alive"]
+    second = shell.fuzzer("run", "--only=neg", "--device=cpu")
+    assert (second.returncode, "another fuzzer" in second.stderr) == (2, True)
+    shell.stop(process)
+
+    wait_for(lambda: not running(children), 10)
+    assert "No GPU was tested" in shell.output
+    assert "stopped early" in shell.fuzzer("status").stdout
+
+
+def test_a_killed_supervisor_leaves_no_worker_and_its_triage_is_finished_later(lemon):
+    lemon.plant("relu_spins")
+    process = lemon.fuzz("--only=relu", "--patience=4s")
+    wait_for(lambda: lemon.findings("unconfirmed/"))
+    time.sleep(1)  # Into the confirmation, which hangs too.
+    children = family(process)
+    process.kill()
+
+    wait_for(lambda: not running(children), 10)
+    assert not list(lemon.corpus.glob(".state/journal/*/*"))
+    lemon.fuzz_until(lemon.findings, "--only=neg", "--patience=3s", "--triage-budget=2s")
+    assert [finding["title"] for finding in lemon.findings()] == ["relu: hangs"]
+
+
+def test_killed_workers_and_forkservers_are_no_finding(lemon):
+    process = lemon.fuzz("--only=neg")
+    wait_for(lemon.cases)
+    for depth in 2, 1:
+        servers = [p for p in psutil.Process(process.pid).children() if p.children()]
+        for victim in servers if depth == 1 else servers[0].children():
+            victim.kill()
+        wait_for(lambda: lemon.status()["tally"]["steps"].get("lost", 0) >= 3 - depth)  # noqa: B023
+        wait_for_more_cases(lemon)
+    lemon.stop(process)
+
+    assert not everything(lemon)
+
+
+@pytest.mark.parametrize("fault", ["relu_floods", "relu_compiles"])
+def test_noise_and_slow_first_calls_are_no_finding(lemon, fault):
+    lemon.plant(fault, LEMON_INIT_SECONDS="1")
+
+    def settled():
+        return lemon.cases() > 30 and lemon.status()["doing"] == "fuzzing" and not everything(lemon)
+
+    lemon.fuzz_until(settled, "--only=relu")
+
+
+def test_an_error_that_is_only_printed_is_a_finding(lemon):
+    lemon.plant("relu_prints_an_error")
+    lemon.fuzz_until(lemon.findings, "--only=relu")
+
+    assert "command buffer exited" in lemon.fuzzer("show", "relu").stdout
+
+
+def test_a_run_that_checks_nothing_fails(lemon):
+    lemon.plant("relu_falls_back")
+    done = lemon.fuzzer("run", "--device=lemon", "--only=relu", "--duration=2s")
+
+    assert (done.returncode, done.stdout[:24]) == (3, "Nothing could be checked")
+    assert "cpu fallback" in done.stdout
+
+
+def test_a_wedged_device_is_waited_for_and_blamed_once(lemon):
+    wedge = lemon.folder / "wedged"
+    lemon.env["LEMON_WEDGED_WHILE"] = str(wedge)
+    process = lemon.fuzz("--only=neg,abs", "--workers=2")
+    wait_for(lemon.cases)
+    wedge.touch()
+    wait_for(lambda: "waiting for the device" in lemon.status()["doing"])
+    wedge.unlink()
+    wait_for_more_cases(lemon)
+    lemon.stop(process)
+    assert len(everything(lemon)) <= 1
+    assert not lemon.findings()
+
+    wedge.touch()
+    assert lemon.fuzzer("run", "--device=lemon", "--give-up=1s").returncode == 4
+
+
+def test_a_fault_that_takes_the_device_down_is_provoked_three_times(lemon):
+    wedge, log = lemon.folder / "wedged", lemon.folder / "struck"
+    lemon.plant("relu_wedges_the_device", LEMON_WEDGED_WHILE=str(wedge), LEMON_LOG=str(log))
+    process, quiet_since = lemon.fuzz("--only=relu,neg"), time.monotonic()
+
+    def recovered_for_good():
+        nonlocal quiet_since
+        if wedge.exists():
+            time.sleep(1)
+            wedge.unlink()
+            quiet_since = time.monotonic()
+        return lemon.findings() and time.monotonic() - quiet_since > 5
+
+    wait_for(recovered_for_good)
+    lemon.stop(process)
+
+    assert len(log.read_text().split()) == lemon.findings()[0]["takedowns"] == 3
+
+
+def test_a_suspend_is_not_a_hang(monkeypatch):
+    watch = stalls.StallWatch(psutil.Process(), stalls.Patience(idle=5, busy=5))
+    position, clock = Position(1, 0, "kernel", False, "y"), time.monotonic()
+    verdicts = []
+    for seconds in 0, 8 * 3600, 1, 1, 1, 1, 1, 1, 1, 1:
+        clock += seconds
+        monkeypatch.setattr(stalls.time, "monotonic", lambda clock=clock: clock)
+        verdicts.append(watch.is_stuck(position))
+
+    assert not any(verdicts[:5])
+    assert verdicts[-1]
+
+
+def leave_journal(shell, programs, finding=""):
+    """What a power cut leaves."""
+    folder = shell.corpus / ".state/journal/1"
+    folder.mkdir(parents=True)
+    packed = pack(Record("another boot", Stack("cpu"), programs, finding))
+    (folder / "0-0").write_bytes(len(packed).to_bytes(4, "little") + packed + b"stale")
+
+
+def test_a_freeze_becomes_a_suspect_that_runs_only_by_name(shell):
+    programs = [unary("torch.neg"), unary("torch.exp")]
+    leave_journal(shell, programs)
+    assert shell.fuzzer("run", "--device=cpu", "--only=abs", "--duration=1s").returncode == 0
+    (finding,) = everything(shell)
+    assert finding["status"] == "suspected freeze"
+    assert "skipped" in shell.fuzzer("replay", "corpus").stdout
+    by_name = shell.fuzzer("replay", finding["id"])
+    assert (by_name.returncode, "may freeze" in by_name.stderr) == (0, True)
+
+    leave_journal(shell, programs[1:], finding["id"])
+    assert shell.fuzzer("replay", finding["id"]).returncode == 1
+    assert [finding["title"] for finding in everything(shell)] == [
+        "exp: may have frozen the machine"
+    ]
+
+
+def test_a_full_disk_damages_nothing_and_loses_nothing(tmp_path, monkeypatch):
+    def half_written(path, content):
+        path.write_bytes(content[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    corpus = Corpus(tmp_path)
+    records = Records(corpus)
+    old, new = (new_entry("confirmed", case(unary(op))) for op in ("torch.exp", "torch.neg"))
+    records.save(old)
+    with monkeypatch.context() as full:
+        full.setattr(files, "write_durably", half_written)
+        records.count(old)
+        records.save(new)
+        assert records.flush() == 2
+    assert [entry.finding.count for entry in corpus.entries(pytest.fail)] == [1]
+
+    assert records.flush() == 0
+    assert [entry.finding.count for entry in corpus.entries(pytest.fail)] == [2, 1]
+
+
+def test_systemd_hears_ready_status_watchdog_and_stopping(shell):
+    address = f"fuzzer-test-{os.getpid()}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind("\0" + address)
+        manager.settimeout(60)
+        shell.env["NOTIFY_SOCKET"] = "@" + address
+        process = shell.start("run", "--device=cpu", "--only=neg")
+        assert manager.recv(999).startswith(b"READY=1\n")
+        while b"fuzzing" not in (message := manager.recv(999)):
+            assert message.startswith(b"WATCHDOG=1\nSTATUS=")
+        process.send_signal(signal.SIGTERM)
+        while manager.recv(999) != b"STOPPING=1":
+            pass
+
+    assert process.wait(30) == 0
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+@pytest.mark.parametrize("scope", ["--user", "--system"])
+def test_installed_units_pass_systemd_analyze(shell, scope):
+    shell.folder = shell.folder / """a "b" 100% $x 'c'"""
+    shell.folder.mkdir()
+    units = shell.folder.parent / "units"
+    where = [f"--folder={units}", *[scope] * (scope == "--system")]
+    install = "service", "install", "--device=cuda", "--at=1:30", *where
+    assert "OnCalendar=*-*-* 01:30:00" in shell.fuzzer(*install, "--print").stdout
+    assert not units.exists()
+    assert shell.fuzzer(*install, HSA_ENABLE_SDMA="0").returncode == 0
+
+    text = (units / "fuzzer.service").read_text()
+    assert 'Environment="HSA_ENABLE_SDMA=0"' in text
+    assert r"""a \"b\" 100%% $$x 'c'/corpus""" in text
+    command = [
+        "systemd-analyze",
+        scope,
+        "verify",
+        "--recursive-errors=no",
+        *map(str, units.iterdir()),
+    ]
+    runner = f"import subprocess; raise SystemExit(subprocess.call({command}))"
+    verified = shell.python("-c", runner, XDG_RUNTIME_DIR=str(units.parent))
+    assert (verified.returncode, verified.stderr) == (0, "")
+    assert shell.fuzzer("service", "uninstall", *where).returncode == 0
+    assert not list(units.iterdir())
+
+
+def test_doctor_shows_each_op_and_dtype(lemon):
+    done = lemon.fuzzer("doctor", "--device=lemon", LEMON_QUIRKS="no_float64")
+
+    assert done.returncode == 0
+    assert "softmax passed passed passed unsupported" in " ".join(done.stdout.split())

@@ -1,0 +1,106 @@
+"""Shrinking finds the exact edge, and fitting finds the rule or admits that there is none."""
+
+import math
+import random
+
+import pytest
+from msgspec.structs import replace
+from programs import SHAPE, unary
+
+from fuzzer.program.layouts import PLAIN, Layout
+from fuzzer.program.outcomes import Rate
+from fuzzer.program.rules import Point
+from fuzzer.program.steps import Action, Call, Input, Program, Ref, Values
+from fuzzer.triage.fit import fit
+from fuzzer.triage.shrink import shrink
+
+
+@pytest.mark.parametrize("costly", [False, True])
+@pytest.mark.parametrize(
+    ("condition", "start", "edge"),
+    [
+        (lambda width: width > 1536, 50_000, 1537),
+        (lambda width: width > 128 and width % 4 == 0, 3840, 132),
+        (lambda width: 256 < width <= 384, 380, 257),
+        (lambda width: width > 512 and width % 64 == 1, 8193, 513),
+        (lambda width: width > 128 and width % 64, 200, 129),
+    ],
+)
+def test_a_size_shrinks_to_its_edge(condition, start, edge, costly):
+    def fails(program, validate):
+        return condition(program.sizes["width"])
+
+    assert shrink(unary(width=start), "y", fails, costly=costly).sizes == {"width": edge}
+
+
+def test_a_product_ends_up_in_one_size():
+    def fails(program, validate):
+        return math.prod(program.sizes.values()) > 4096
+
+    assert shrink(unary(rows=97, width=101), "y", fails).sizes == {"width": 4097}
+
+
+def test_only_what_matters_is_left():
+    steps = (
+        Action("release", "empty_cache"),
+        Input("x", SHAPE, values=Values(low=-400.0), layout=Layout("transposed", stepped=0)),
+        Input("unused", SHAPE),
+        Call("first", "torch.exp", (Ref("x"),), shape=SHAPE),
+        Action("wait", "synchronize"),
+        Call("y", "F.gelu", (Ref("first"),), {"approximate": "tanh"}, SHAPE),
+    )
+    program = Program(steps, {"rows": 9, "width": 9}, dtype="bfloat16", deferred=True)
+
+    smallest = shrink(program, "y", lambda p, validate: p.steps[0].name == "release")
+
+    assert [step.name for step in smallest.steps] == ["release", "first", "y"]
+    assert (smallest.inputs()[0].layout, smallest.calls()[0].kwargs) == (PLAIN, {})
+    assert replace(smallest, steps=(), sizes={}) == Program()
+
+
+def points(condition):
+    rng, found = random.Random(0), []
+    widths = [
+        *range(120, 140),
+        *range(250, 262),
+        *range(380, 390),
+        513,
+        577,
+        641,
+        449,
+        1025,
+        1057,
+        545,
+    ]
+    for width in widths * 4 + [rng.randint(1, 2000) for _ in range(100)]:
+        rows, dtype = rng.randint(1, 40), rng.choice(["float32", "float16"])
+        features = {"x.shape[-1]": width, "x.shape[-2]": rows, "x.dtype": dtype}
+        found.append(Point(features, {}, bool(condition(width, rows, dtype))))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        (lambda w, r, d: w > 128 and w % 4 == 0, [(">", 128, 0), ("in", 0, 4)]),
+        (lambda w, r, d: 256 < w <= 384 and d == "float16", [("in", "float16", 0), (">", 256, 0), ("<=", 384, 0)]),
+        (lambda w, r, d: w > 512 and w % 64 == 1, [(">", 512, 0), ("in", 1, 64)]),
+        (lambda w, r, d: w * r > 4096, [(">", 4096, 0)]),
+    ],
+)  # fmt: skip
+def test_the_simplest_rule_is_found(condition, expected):
+    found = fit(points(condition))
+
+    assert found.exact
+    assert [(c.test, *c.values, c.modulus) for c in found.conditions] == expected
+
+
+def test_no_rule_is_claimed_for_noise():
+    rng = random.Random(1)
+
+    assert not fit(points(lambda *_: rng.random() < 0.5)).exact
+
+
+def test_a_rarer_fault_gets_more_tries():
+    assert Rate(24, 24).tries_to_see(0.999) == 1
+    assert 1 - (1 - 1e-4) ** Rate(3, 30_000).tries_to_see(0.999) > 0.999
