@@ -66,8 +66,8 @@ class Shell:
     def fuzz_until(self, condition, *arguments):
         process = self.fuzz(*arguments)
         wait_for(lambda: condition() or process.poll() is not None)
+        assert process.poll() is None, self.output
         self.stop(process)
-        assert condition(), self.output
 
     def stop(self, process):
         if process.poll() is None:
@@ -115,4 +115,5 @@ def lemon(shell):
     if not HAS_LEMON:
         pytest.skip("lemon needs torch 2.13 on Linux")
     shell.env |= {"PYTHONPATH": str(TESTS / "lemon"), "LEMON_CATALOGUE": str(TESTS / "planted.py")}
+    shell.env["LEMON_MEMORY"] = str(64 * 2**20)  # Small cases keep the tests quick.
     return shell

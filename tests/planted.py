@@ -7,10 +7,10 @@ import sys
 import time
 
 import torch
-from lemon import device
+from lemon import device, faults
 from lemon.planted import fault
 
-runpy.run_module("lemon.faults")
+runpy.run_path(faults.__file__)
 _calls = {"tanh": 0, "cos": 0}
 
 

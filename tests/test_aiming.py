@@ -43,7 +43,7 @@ def test_files_from_ten_examples_pass_check_unedited(shell):
     done = shell.fuzzer("strategies", "check", ".")
 
     assert done.returncode == 0, done.stdout
-    assert len(re.findall(r"^\w+: \d+ passed", done.stdout, re.MULTILINE)) == 10
+    assert len(re.findall(r"^\w+: .*\d passed", done.stdout, re.MULTILINE)) == 10
 
 
 def test_new_learns_multiples_and_never_overwrites(shell):

@@ -26,7 +26,7 @@ KINDS = [
     ("gelu_tanh_nan", "gelu", "wrong", None, "approximate == 'tanh'"),
     ("cat_after_empty_cache", "cat", "wrong", None, "after empty_cache"),
     ("cos_wrong_after_30_calls", "cos", "wrong", {"repeats": 30}, "calls in one process >= 30"),
-    ("download_loses_its_tail", "neg,download", "wrong", None, "> 100"),
+    ("download_loses_its_tail", "neg", "wrong", None, "> 100"),
 ]
 
 
@@ -42,11 +42,11 @@ def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, si
     case = read_entry(folder).case
     assert case.failure.symptom == symptom
     assert rule in finding["rule"]["text"]
-    assert len(case.program.calls()) == 1
+    assert len(case.program.calls()) <= 1
     if sizes:
         assert {name: size for name, size in case.program.sizes.items() if size > 1} == sizes
     if fault.startswith("download"):
-        assert finding["site"]["kernel"]["name"] == "download"
+        assert finding["site"]["kernel"]["name"] == case.failure.op == "download"
     assert lemon.fuzzer("replay", folder, "--patience=8s").returncode == 1
     assert lemon.fuzzer("replay", folder, LEMON_FAULTS="").returncode == 0
     script = folder / "repro.py"

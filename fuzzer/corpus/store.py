@@ -76,7 +76,8 @@ class Corpus:
         folders = corpus.folders()
         exact = [folder for folder in folders if folder.name == path.name]
         matches = exact or [f for f in folders if f.name.lower().startswith(path.name.lower())]
-        if len(matches) == 1 or exact:
+        confirmed = [folder for folder in matches if folder.parent == corpus.root]
+        if len(confirmed or matches) == 1 or exact:
             return matches[0]
         if matches:
             raise UsageError(f"{name} could be {', '.join(f.name for f in matches[:5])}")

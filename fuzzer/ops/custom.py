@@ -1,6 +1,7 @@
 """Users' own kernels. Only running a strategy file registers one, so a case can't load code."""
 
 import contextlib
+import os
 import runpy
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -32,7 +33,7 @@ def kernel(name: str, function: Callable[..., Any], reference: Callable[..., Any
     if not is_custom(op):
         raise ValueError(f"{name!r} is not a name like fused_gelu")
     alias = op.replace(".", "_")
-    folders = [f"sys.path.append({str(file.parent)!r})" for file in _running[-1:]]
+    folders = [f"sys.path.append({os.path.relpath(file.parent)!r})" for file in _running[-1:]]
     lines = (*folders, *_import(function, alias), *_import(reference, f"{alias}_reference"))
     KERNELS[op] = Kernel(function, reference, lines)
     return op

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fuzzer.program.rules import Kernel, Rule
-from fuzzer.program.steps import Program, Ref
+from fuzzer.program.steps import Input, Program, Ref, Step, op_of
 
 Symptom = Literal["crash", "hang", "error", "wrong", "overwrite", "freeze"]
 Phase = Literal[
@@ -26,6 +26,10 @@ Verdict = Literal[
     "lost",  # The worker was killed from outside, or died in the CPU reference.
 ]
 SILENT: tuple[Symptom, ...] = ("wrong", "overwrite")  # The worker survives these.
+
+
+def failing_op(step: Step, phase: Phase) -> str:
+    return "download" if isinstance(step, Input) and phase == "download" else op_of(step)
 
 
 class Mismatch(Struct, frozen=True, omit_defaults=True):

@@ -28,6 +28,7 @@ from fuzzer.program.outcomes import (
     Stack,
     Symptom,
     WorkerSettings,
+    failing_op,
 )
 from fuzzer.program.progress import Progress
 from fuzzer.program.rules import Kernel
@@ -237,6 +238,6 @@ class Worker:
             return Outcome(
                 "lost", reason=f"outside the device: {message}", step=at.step, retire=True
             )
-        name, op = (step.name, op_of(step)) if step else ("", "open")
+        name, op = (step.name, failing_op(step, at.phase)) if step else ("", "open")
         failure = Failure(symptom, name, op, at.phase, message, at.backward, cause)
         return Outcome("failed", failure, step=name, tries=at.attempt + 1, retire=True)

@@ -147,6 +147,8 @@ def size_names(feature: str, points: Sequence[Point]) -> tuple[str, ...]:
     """The named sizes whose product the feature is, in nearly every case that has them."""
     if feature.endswith((".max", ".rank")):
         return ()
+    if ".shape[" in feature:  # One axis keeps its name, whatever other calls have there.
+        points = [p for p in points if p.features.keys() == points[0].features.keys()]
     best: tuple[str, ...] = ()
     most = 0.92  # A few cases had `dim` or another argument changed, which moves the names.
     for count in range(1, 5):

@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import torch
 from msgspec.structs import replace
@@ -14,10 +14,29 @@ from fuzzer.ops import kernels, recipes
 from fuzzer.ops.table import OPS
 from fuzzer.program import messages
 from fuzzer.program.layouts import PLAIN
-from fuzzer.program.outcomes import Checked, Failure, Mismatch, Outcome, Request, Symptom, Verdict
+from fuzzer.program.outcomes import (
+    Checked,
+    Failure,
+    Mismatch,
+    Outcome,
+    Request,
+    Symptom,
+    Verdict,
+    failing_op,
+)
 from fuzzer.program.progress import Progress
 from fuzzer.program.sizes import Size, shape_of, value_of
-from fuzzer.program.steps import HOST, Action, Call, Input, Program, Ref, Step, Values, op_of
+from fuzzer.program.steps import (
+    Action,
+    Call,
+    Input,
+    Program,
+    Ref,
+    Step,
+    TypeName,
+    op_of,
+    plain_values,
+)
 from fuzzer.worker import calls, evidence, oracle
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import Memory
@@ -243,10 +262,10 @@ class Execution:
             "got": got[judgement.result],
             "expected": self._reference.expected[judgement.result],
         }
-        if judgement.shape == got[judgement.result].shape and judgement.worst:
-            self._check_download(results[judgement.result], got[judgement.result], judgement.worst)
-        self._progress.enter("backward" if self._progress.backward else "kernel")
-        self._fail("wrong", judgement)
+        result, host = results[judgement.result], got[judgement.result]
+        located = judgement.shape == host.shape and len(judgement.worst) == host.dim()
+        in_transit = located and self._spoilt_in_transit(result, host, judgement.worst)
+        self._fail("wrong", judgement, result if in_transit else None)
 
     def _check_unchanged(self, refs: list[Ref]) -> None:
         wanted = self._request.judge or self._request.careful
@@ -255,36 +274,38 @@ class Execution:
         ref, now, wrong = changed
         mismatch = oracle.describe(0, now, self._memory.flat(self._memory[ref]), wrong)
         self._shown = {"got": now, "expected": self._memory.flat(self._memory[ref])}
-        self._check_download(recipes.storage(self._memory[ref]), now, mismatch.worst)
-        if ref.name == self._step.name:
-            self._progress.enter("upload")
-            self._fail("wrong", replace(mismatch, victim=ref))
-        self._progress.enter("backward" if self._progress.backward else "kernel")
-        self._fail("overwrite", replace(mismatch, victim=ref))
+        flat = recipes.storage(self._memory[ref])
+        in_transit = self._spoilt_in_transit(flat, now, mismatch.worst)
+        symptom: Symptom = "wrong" if in_transit or ref.name == self._step.name else "overwrite"
+        self._fail(symptom, replace(mismatch, victim=ref), flat if in_transit else None)
 
-    def _check_download(self, tensor: Tensor, host: Tensor, index: tuple[int, ...]) -> None:
-        """Read a wrong element again by another way, to see whether it went wrong in transit."""
+    def _spoilt_in_transit(self, tensor: Tensor, host: Tensor, index: tuple[int, ...]) -> bool:
+        """Read a wrong element again by another way."""
         if tensor.device.type == "cpu":
-            return
+            return False
         self._progress.enter("download")
         again, first = tensor.detach()[index].item(), host[index].item()
-        if again != first and not (math.isnan(again) and math.isnan(first)):
-            raise _Failed(
-                self._failure("wrong", f"{again} on the device arrived as {first}", tensor)
-            )
+        return again != first and not (math.isnan(again) and math.isnan(first))
 
-    def _fail(self, symptom: Symptom, mismatch: Mismatch) -> NoReturn:
+    def _fail(
+        self, symptom: Symptom, mismatch: Mismatch, in_transit: Tensor | None = None
+    ) -> NoReturn:
+        """`in_transit`: the tensor whose download is the real culprit."""
+        own = "backward" if self._progress.backward else "kernel"
+        uploads = isinstance(self._step, Input) and symptom == "wrong"
+        self._progress.enter("download" if in_transit is not None else "upload" if uploads else own)
         where = f" at {list(mismatch.worst)}" if mismatch.worst else ""
         message = f"got {mismatch.got}, expected {mismatch.expected}{where}"
-        raise _Failed(replace(self._failure(symptom, message), mismatch=mismatch))
+        failure = replace(self._failure(symptom, message), mismatch=mismatch)
+        if in_transit is not None and not uploads:
+            failure = replace(failure, instead=_round_trip(recipes.storage(in_transit)))
+        raise _Failed(failure)
 
-    def _failure(self, symptom: Symptom, message: str, in_transit: Tensor | None = None) -> Failure:
-        progress, step = self._progress, self._step
-        instead = None if in_transit is None else _download_alone(recipes.storage(in_transit))
+    def _failure(self, symptom: Symptom, message: str) -> Failure:
+        at, step = self._progress, self._step
         return Failure(
-            symptom, step.name, op_of(step), progress.phase, message, progress.backward,
-            instead=instead,
-        )  # fmt: skip
+            symptom, step.name, failing_op(step, at.phase), at.phase, message, at.backward
+        )
 
     def _count(self, verdict: Verdict, elements: int = 0) -> None:
         if isinstance(self._step, Call):
@@ -374,8 +395,8 @@ def _pinned(host: Tensor) -> Tensor:
     return base.as_strided(host.shape, host.stride(), host.storage_offset())
 
 
-def _download_alone(flat: Tensor) -> Program:
-    dtype = str(flat.dtype).removeprefix("torch.")
-    values = Values() if flat.is_floating_point() else Values("integers", 0, 2)
-    steps = Input("x", (Size("elements"),), values=values), Call("y", "Tensor.to", (Ref("x"), HOST))
-    return Program(steps, {"elements": len(flat)}, dtype=dtype)  # type: ignore[arg-type]
+def _round_trip(flat: Tensor) -> Program:
+    """An input that nothing uses is downloaded again at once, and compared."""
+    dtype = cast(TypeName, str(flat.dtype).removeprefix("torch."))
+    steps = (Input("x", (Size("elements"),), values=plain_values(dtype)),)
+    return Program(steps, {"elements": len(flat)}, dtype=dtype)
