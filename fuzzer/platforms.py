@@ -42,6 +42,15 @@ def killed_from_outside(code: int) -> bool:
     return code == _FORKSERVER_DIED or exit_name(code) in ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT")
 
 
+def stop_signals() -> list[signal.Signals]:
+    found = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform == "win32":
+        found.append(signal.SIGBREAK)
+    elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        found.append(signal.SIGHUP)
+    return found
+
+
 def die_with_parent() -> None:
     """On Linux this works even while a driver holds the GIL."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the supervisor.

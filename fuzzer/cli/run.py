@@ -11,6 +11,7 @@ from pathlib import Path
 
 import structlog
 
+from fuzzer import platforms
 from fuzzer.cli import complain, list_findings, logs, printable, report
 from fuzzer.cli.common import settings_from
 from fuzzer.errors import UsageError
@@ -38,11 +39,8 @@ def main(options: argparse.Namespace) -> int:
     campaign = Campaign(
         settings, lambda seed: Schedule(strategies, seed, settings.dtypes, first), model
     )
-    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK":
-        if hasattr(signal, name) and (
-            name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-        ):
-            signal.signal(getattr(signal, name), lambda *_: setattr(campaign, "interrupted", True))
+    for number in platforms.stop_signals():
+        signal.signal(number, lambda *_: setattr(campaign, "interrupted", True))
     with _progress() as show:
         ending = campaign.run(show)
     if campaign.records:

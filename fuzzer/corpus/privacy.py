@@ -17,6 +17,7 @@ _FOLDERS = re.compile(r"""(?<![\w.:/])(?:[A-Za-z]:\\|/)(?:[^\s"'/\\:]+[/\\])+"""
 _QUOTED_FOLDERS = re.compile(r'(?<=File ")[^"\n]*[/\\]')  # In tracebacks these may hold spaces.
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECRET_LENGTH = 8
+_ENVIRONMENT = dict(os.environ)  # A copy, because other threads change it to start workers.
 
 
 def _without_names(text: str) -> str:
@@ -36,7 +37,7 @@ def scrub(text: str, env: Mapping[str, str] = {}) -> str:
     text = _FOLDERS.sub(
         ".../", _QUOTED_FOLDERS.sub(".../", text.replace(str(Path.home()) + os.sep, "/home/"))
     )
-    for name, value in {**os.environ, **env}.items():
+    for name, value in {**_ENVIRONMENT, **env}.items():
         if name not in SWITCHES and value:
             text = text.replace(f"{name}={value}", "<variable>")
             if len(value) >= _SECRET_LENGTH:

@@ -49,8 +49,8 @@ def is_wrapper(func: Any, device_type: str) -> bool:
 def identify(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The kernel's name, and its arguments by name."""
     name, parameters = _plain_name(func), func._schema.arguments
-    named = {p.name: p.default_value for p in parameters if p.has_default_value()}
-    named |= dict(zip((p.name for p in parameters), args)) | kwargs
+    given = dict(zip((p.name for p in parameters), args)) | kwargs
+    named = {p.name: given.get(p.name, p.default_value) for p in parameters}
     if name == "copy":
         target = named["self"]
         return transfer(named["src"], target.device, target.dtype, named["non_blocking"], target)

@@ -24,7 +24,7 @@ from fuzzer.program.steps import Program
 from fuzzer.program.switches import changed_flags, recordable
 from fuzzer.supervisor import devices, journal
 from fuzzer.supervisor.bench import Bench, CannotOpen, DeviceGone
-from fuzzer.supervisor.casework import case_of
+from fuzzer.supervisor.cases import case_of
 from fuzzer.supervisor.lanes import Lanes, Shared
 from fuzzer.supervisor.notify import Notifier
 from fuzzer.supervisor.process import Launcher, Stopped

@@ -3,53 +3,24 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from dataclasses import replace as changed
 
 import structlog
 from msgspec.structs import replace
 
-from fuzzer.corpus.finding import Case, Entry, new_entry
-from fuzzer.program.outcomes import SILENT, Failure, Stack
-from fuzzer.program.rules import Rule
+from fuzzer.corpus.finding import Entry, new_entry
+from fuzzer.program.outcomes import SILENT, Failure
 from fuzzer.program.steps import Program
+from fuzzer.supervisor import merging
+from fuzzer.supervisor.cases import case_of, culprit_of, signature
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.runner import Runner
-from fuzzer.triage import wording
-from fuzzer.triage.confirm import Confirmation, SlowNotHung, measured
-from fuzzer.triage.explain import explain, irrelevant_features
-from fuzzer.triage.fit import fit
-from fuzzer.triage.identity import Fault, same_fault
+from fuzzer.triage.confirm import Confirmation, SlowNotHung
+from fuzzer.triage.explain import explain
 from fuzzer.triage.locate import locate
-from fuzzer.triage.shrink import shrink
-from fuzzer.triage.trial import Budget, Culprit, Spent, Trial, careful
+from fuzzer.triage.minimize import minimize
+from fuzzer.triage.trial import Budget, Culprit, Spent, Trial, careful, wait_for
 
 log = structlog.get_logger()
-
-
-def culprit_of(case: Case) -> Culprit:
-    return Culprit(case.program, case.failure, case.rate, frozenset(case.ways), case.first_call)
-
-
-def case_of(culprit: Culprit, stack: Stack, had_setup: bool) -> Case:
-    return Case(
-        program=culprit.program,
-        failure=replace(culprit.failure, instead=None),
-        stack=replace(stack, free_memory=None),
-        rate=culprit.rate,
-        ways=tuple(sorted(culprit.ways - {culprit.failure.way()})),
-        first_call=culprit.first_call,
-        had_setup=had_setup,
-    )
-
-
-def _fault(entry: Entry) -> Fault:
-    return Fault(culprit_of(entry.case), entry.finding.site, entry.finding.rule, entry.points)
-
-
-def signature(case: Case) -> tuple[object, ...]:
-    """All that tells failures apart before triage."""
-    failure = case.failure
-    return (failure.cause,) if failure.cause else (failure.op, failure.backward, failure.way())
 
 
 @dataclass
@@ -77,8 +48,7 @@ class Casework:
         request = careful(
             case.program, tries=case.rate.tries_to_see(0.9999), seconds=self.budget.seconds
         )
-        wait = "short" if case.failure.symptom == "hang" else "usual"
-        outcome = self.runner.run(request, fresh=True, wait=wait)  # type: ignore[arg-type]
+        outcome = self.runner.run(request, fresh=True, wait=wait_for(case.failure))
         finding.takedowns, stack = self.runner.takedowns, self.runner.bench.stack
         if culprit_of(case).matches(outcome.failure):
             self._count(entry, case.failure.op)
@@ -140,34 +110,15 @@ class Casework:
         avoid = tuple(a for a in self.records.avoid_everywhere(self._device) if a.fatal == fatal)
         if match is None and avoid:
             request = careful(program, avoid=avoid, judge=False)
-            outcome = self.runner.run(
-                request, wait="short" if failure.symptom == "hang" else "usual"
-            )
+            outcome = self.runner.run(request, wait=wait_for(failure))
             if outcome.verdict == "avoided" and outcome.step == failure.step:
                 match = self.records.confirmed(outcome.reason)
-        if match is None or failure.way() not in _fault(match).ways:
+        if match is None or failure.way() not in merging.fault_of(match).ways:
             return False
-        if self._may_be_plainer(failure, match):
+        if merging.may_be_plainer(self.records, failure, match):
             return False
         self._count(match, failure.op, suspect)
         return True
-
-    def _may_be_plainer(self, failure: Failure, known: Entry) -> bool:
-        """A bad `sum` found through the backward pass of `add` is better shown as a `sum`."""
-        site = known.finding.site
-        if site is None or self.records.is_old(known) or failure.op in known.finding.ops:
-            return False
-        return not site.is_direct and not failure.backward
-
-    def _is_plainer(self, new: Entry, known: Entry) -> bool:
-        old_site, site = known.finding.site, new.finding.site
-        return bool(
-            site
-            and site.is_direct
-            and old_site
-            and not old_site.is_direct
-            and not self.records.is_old(known)
-        )
 
     def _count(self, entry: Entry, op: str, suspect: Entry | None = None) -> None:
         with self.records.lock:
@@ -197,36 +148,10 @@ class Casework:
         avoid = self.records.avoid_everywhere(self._device, but) if steer else ()
         return Trial(self.runner, culprit, self.budget, avoid, self.on_other)
 
-    def _shrunk(self, culprit: Culprit) -> Culprit:
-        """Reusing a worker is fast, but state may leak between candidates. So verify the result."""
-        hangs = culprit.failure.symptom == "hang"
-        op = culprit.failure.op
-        relatives = [one for one in self.relatives(op) if one.calls()[0].op == op]
-        for fresh in False, True:
-            trial = self._trial(culprit)
-            trial.fresh |= fresh
-            try:
-                if trial.avoid and not hangs and not trial.fails(culprit.program):
-                    trial.avoid = ()
-            except Spent:
-                break
-            smallest = shrink(culprit.program, culprit.failure.step, trial.fails, relatives, hangs)
-            if smallest == culprit.program or self.runner.takedowns >= self.budget.takedowns:
-                break
-            request = careful(smallest, tries=culprit.rate.tries_to_see(0.9999))
-            outcome = self.runner.run(request, fresh=True, alone=not culprit.silent and not hangs)
-            if outcome.failure and culprit.matches(outcome.failure):
-                rate = replace(culprit.rate, failures=1, tries=outcome.tries)
-                shrunk = Culprit(smallest, outcome.failure, rate, culprit.ways)
-                return (
-                    changed(shrunk, rate=culprit.rate)
-                    if hangs
-                    else measured(self.runner, shrunk, self.budget)
-                )
-        return culprit
-
     def _file(self, suspect: Entry, confirmed: Culprit) -> None:
-        culprit = self._shrunk(confirmed)
+        op = confirmed.failure.op
+        relatives = [one for one in self.relatives(op) if one.calls()[0].op == op]
+        culprit = minimize(lambda: self._trial(confirmed), relatives)
         site = None if culprit.failure.cause else locate(self._trial(culprit, steer=False))
         stack, had_setup = self.runner.bench.stack, bool(self.setup)
         entry = new_entry(
@@ -242,8 +167,8 @@ class Casework:
             takedowns=self.runner.takedowns,
         )
         with self.records.lock:
-            twin = self._twin(entry)
-            if twin and not self._is_plainer(entry, twin):
+            twin = merging.twin_of(self.records, entry)
+            if twin and not merging.is_plainer(self.records, entry, twin):
                 self._count(twin, culprit.failure.op, suspect)
                 return
             self.records.save(entry)
@@ -252,56 +177,31 @@ class Casework:
         log.warning("finding", finding=entry.finding.id, what=entry.finding.title)
         self.explain(entry)
 
-    def _twin(self, entry: Entry) -> Entry | None:
-        others = (other for other in self.records.all("confirmed") if other is not entry)
-        return next(
-            (
-                o
-                for o in others
-                if o.finding.id == entry.finding.id or same_fault(_fault(o), _fault(entry))
-            ),
-            None,
-        )
-
     def explain(self, entry: Entry) -> None:
         finding, culprit = entry.finding, culprit_of(entry.case)
         if finding.site is None:
             return
         self.runner.takedowns = finding.takedowns
-        trial = self._trial(culprit, but=(entry, self._twin(entry)))
+        trial = self._trial(culprit, but=(entry, merging.twin_of(self.records, entry)))
         explanation = explain(trial, finding.site, self.relatives(culprit.failure.op))
         with self.records.lock:
+            settled = self.records.is_old(entry) and finding.rule is not None
             finding.rule, entry.points = explanation.rule, explanation.points
             finding.takedowns = self.runner.takedowns
-            # An id that the user has seen never goes away.
-            while not self.records.is_old(entry) and (twin := self._twin(entry)):
-                kept, merged = (entry, twin) if self._is_plainer(entry, twin) else (twin, entry)
-                self._widen(kept, merged)
-                kept.finding.ops = tuple(dict.fromkeys(kept.finding.ops + merged.finding.ops))
+            # An id that an earlier run settled on never goes away.
+            while not settled and (twin := merging.twin_of(self.records, entry)):
+                kept, merged = (
+                    (entry, twin)
+                    if merging.is_plainer(self.records, entry, twin)
+                    else (twin, entry)
+                )
+                merging.absorb(kept, merged)
                 self._count(kept, culprit.failure.op, merged)
                 log.info("the same fault", finding=merged.finding.id, same_as=kept.finding.id)
-                entry = kept
+                entry, settled = kept, self.records.is_old(kept)
             self.records.strikes(entry, self._device)
             self.records.save(entry)
         rule = entry.finding.rule
         log.info(
             "rule", finding=entry.finding.id, rule=rule.text if rule and rule.text else "none fits"
         )
-
-    def _widen(self, kept: Entry, other: Entry) -> None:
-        """Refit the rule to both findings' points."""
-        old, new, site = kept.finding.rule, other.finding.rule, kept.finding.site
-        if old is None or new is None or site is None:
-            return
-        points = [*kept.points, *other.points][:2000]
-        ignored = set(irrelevant_features(kept.case.program)) & set(
-            irrelevant_features(other.case.program)
-        )
-        fitted = fit(points, ignored)
-        text = wording.describe(fitted.conditions, points, culprit_of(kept.case), site)
-        text = wording.with_history(text, old.after) if fitted.exact else ""
-        kept.points = points
-        if fitted.conditions != old.conditions or not fitted.exact:
-            kept.finding.rule = Rule(
-                old.kernel, fitted.conditions, old.after, text, wording.evidence((), points)
-            )

@@ -2,22 +2,28 @@
 
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 
+import structlog
+
 from fuzzer.corpus.finding import Entry, new_entry
 from fuzzer.program.outcomes import SILENT, Failure
 from fuzzer.program.steps import Program
 from fuzzer.supervisor import kernel_log
-from fuzzer.supervisor.bench import Bench
-from fuzzer.supervisor.casework import Casework, case_of, signature
+from fuzzer.supervisor.bench import Bench, DeviceGone
+from fuzzer.supervisor.cases import case_of, signature
+from fuzzer.supervisor.casework import Casework
+from fuzzer.supervisor.process import Stopped
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.remedy import find_workaround
 from fuzzer.triage.trial import Culprit
 
+log = structlog.get_logger()
 _MOST_ALIKE = 3  # Suspects of one op, symptom and dtype that wait at once. More only raise a count.
 _RESET_SECONDS = 1.0
 _WORKAROUND_ATTEMPTS = 3
@@ -149,6 +155,10 @@ class Docket:
         known = len(self._records.seen)
         try:
             job.work(casework)
+        except (Stopped, DeviceGone):
+            raise
+        except Exception:  # One odd case must not end the night. It stays on disk as it was.
+            log.error("triage failed", finding=job.entry.finding.id, error=traceback.format_exc())
         finally:
             with self._lock:
                 self.active.remove(job)
@@ -175,7 +185,7 @@ class Docket:
             if (
                 finding.rule
                 and entry not in queued
-                and (retry or not (attempts or finding.workarounds_tried))
+                and (retry or (not finding.workarounds_tried and attempts < 10))
             ):
                 self._attempts[entry] = attempts + 1, len(seen) if retry else mended
                 work = partial(find_workaround, entry=entry)

@@ -10,7 +10,8 @@ from fuzzer.corpus.workarounds import remedy_of
 from fuzzer.program import edits
 from fuzzer.program.remedies import Remedy, Workaround
 from fuzzer.program.steps import Program
-from fuzzer.supervisor.casework import Casework, culprit_of
+from fuzzer.supervisor.cases import culprit_of
+from fuzzer.supervisor.casework import Casework
 from fuzzer.supervisor.records import avoid_of
 from fuzzer.supervisor.runner import Runner
 from fuzzer.triage.trial import Budget, Spent, careful

@@ -10,7 +10,7 @@ from fuzzer.program.outcomes import Failure, Outcome
 from fuzzer.program.steps import Program
 from fuzzer.supervisor import devices
 from fuzzer.supervisor.bench import Bench, CannotOpen
-from fuzzer.supervisor.casework import culprit_of
+from fuzzer.supervisor.cases import culprit_of
 from fuzzer.supervisor.process import Launcher
 from fuzzer.supervisor.runner import Runner
 from fuzzer.supervisor.settings import Settings

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fuzzer.program import edits
 from fuzzer.program.outcomes import SILENT, Avoid, Failure, Outcome, Rate, Request
 from fuzzer.program.steps import Call, Input, Loop, Program
-from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, Wait, careful
+from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, Wait, careful, wait_for
 
 _REPEAT_SECONDS = 4.0
 _REPEATS = 1000
@@ -23,7 +23,7 @@ class SlowNotHung(Exception):
 class Confirmation:
     def __init__(self, runner: Runner, failure: Failure, budget: Budget) -> None:
         self._runner, self._failure, self._budget = runner, failure, budget
-        self._wait: Wait = "short" if failure.symptom == "hang" else "usual"
+        self._wait = wait_for(failure)
 
     def confirm(
         self, program: Program, history: Sequence[Program] = (), avoid: tuple[Avoid, ...] = ()
@@ -137,7 +137,7 @@ def measured(runner: Runner, culprit: Culprit, budget: Budget, seconds: float = 
         if overdue or runner.takedowns >= budget.takedowns:
             break
         request = careful(culprit.program, tries=patience, seconds=5 * seconds)
-        wait: Wait = "short" if hangs else "usual"
+        wait = wait_for(culprit.failure)
         outcome = runner.run(request, fresh=culprit.program.has_loop(), wait=wait)
         if outcome.failure is None and failures == tries:  # Perhaps only a first call fails.
             fresh = [runner.run(careful(culprit.program), fresh=True, wait=wait) for _ in range(2)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fuzzer.program.outcomes import Site
 from fuzzer.program.rules import Point, Rule
 from fuzzer.triage.explain import irrelevant_features, prerequisites
-from fuzzer.triage.fit import fit
+from fuzzer.triage.fit import Fit, fit
 from fuzzer.triage.trial import Culprit
 
 
@@ -54,9 +54,11 @@ def _one_rule(first: Fault, second: Fault) -> bool:
         return False
     if not first.rule.text and not second.rule.text:
         return True  # Nothing tells them apart.
-    ignored = set(irrelevant_features(first.culprit.program)) & set(
-        irrelevant_features(second.culprit.program)
-    )
-    together = fit([*first.points, *second.points], ignored)
+    together = fit_together(first, second)
     most = max(len(first.rule.conditions), len(second.rule.conditions))
     return together.exact and len(together.conditions) <= most
+
+
+def fit_together(first: Fault, second: Fault) -> Fit:
+    ignored = (set(irrelevant_features(fault.culprit.program)) for fault in (first, second))
+    return fit([*first.points, *second.points], set.intersection(*ignored))

@@ -66,6 +66,10 @@ class Budget:
     takedowns: float = MOST_TAKEDOWNS
 
 
+def wait_for(failure: Failure) -> Wait:
+    return "short" if failure.symptom == "hang" else "usual"
+
+
 def careful(program: Program, **options: object) -> Request:
     return Request(program, careful=not program.deferred, **options)  # type: ignore[arg-type]
 
@@ -82,28 +86,28 @@ class Trial:
         """`on_other` hears of failures that are not the culprit's."""
         self.runner, self.culprit, self.avoid = runner, culprit, avoid
         self.fresh = culprit.first_call
-        self._budget, self.on_other = budget, on_other
+        self.budget, self.on_other = budget, on_other
         self._deadline, self._hangs = time.monotonic() + budget.seconds, 0
 
     def run(self, program: Program, focus: Focus | None = None, validate: bool = False) -> Outcome:
         """`validate`: the arguments were edited, so the CPU must accept them first."""
         if (
             time.monotonic() > self._deadline
-            or self._hangs >= self._budget.hangs
-            or self.runner.takedowns >= self._budget.takedowns
+            or self._hangs >= self.budget.hangs
+            or self.runner.takedowns >= self.budget.takedowns
         ):
             raise Spent
         if not self.runner.fits(program):
             return Outcome("out of memory")
         tries = self.culprit.rate.tries_to_see(0.998)
         judge = self.culprit.silent or validate
-        seconds = self._budget.seconds / 6
+        seconds = self.budget.seconds / 6
         request = careful(
             program, tries=tries, seconds=seconds, judge=judge, focus=focus, avoid=self.avoid
         )
         if not judge and self.culprit.failure.phase != "download":
             request = replace(request, careful=False)
-        wait: Wait = "short" if self.culprit.failure.symptom == "hang" else "usual"
+        wait = wait_for(self.culprit.failure)
         outcome = self.runner.run(request, fresh=self.fresh or program.has_loop(), wait=wait)
         if outcome.verdict == "avoided" and outcome.retire:
             outcome = self.runner.run(request, wait=wait)

@@ -129,7 +129,14 @@ def _sign(condition: Condition) -> str:
 
 
 def _first_dtype(point: Point) -> object:
-    return next((v for name, v in point.features.items() if name.endswith(".dtype")), None)
+    return next(
+        (
+            v
+            for name, v in point.features.items()
+            if name.endswith(".dtype") and name != "bias.dtype"
+        ),
+        None,
+    )
 
 
 def _term(feature: str, points: Sequence[Point]) -> str:

@@ -13,7 +13,7 @@ from fuzzer.program.outcomes import Avoid, Outcome, Site
 from fuzzer.program.remedies import FLAG_REMEDIES, SWITCH_REMEDIES, Remedy, Workaround
 from fuzzer.program.steps import Program
 from fuzzer.triage.nearby import Neighbourhood
-from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, careful
+from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, careful, wait_for
 
 _WRITTEN_OUT = "softmax log_softmax layer_norm rms_norm gelu silu mish scaled_dot_product_attention"
 _TRANSFERS = ("upload", "download", "copy")
@@ -120,9 +120,8 @@ class Search:
         tries = self.culprit.rate.tries_to_see(0.9999 if program is self.culprit.program else 0.9)
         request = careful(program, tries=tries, seconds=self.budget.seconds / 2, **options)
         fresh = self.culprit.first_call or (program.has_loop() and program is self.culprit.program)
-        hangs = self.culprit.failure.symptom == "hang"
         return self.runner.run(
-            request, fresh=fresh, wait="short" if hangs else "usual", remedies=remedies
+            request, fresh=fresh, wait=wait_for(self.culprit.failure), remedies=remedies
         )
 
     def _cost(self, workaround: Workaround, remedies: tuple[Remedy, ...]) -> str:

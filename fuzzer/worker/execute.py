@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from fuzzer.ops import kernels, recipes
-from fuzzer.ops.table import OPS
 from fuzzer.program import messages
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import (
@@ -19,6 +18,7 @@ from fuzzer.program.outcomes import (
     Failure,
     Mismatch,
     Outcome,
+    Phase,
     Request,
     Symptom,
     Verdict,
@@ -37,13 +37,11 @@ from fuzzer.program.steps import (
     op_of,
     plain_values,
 )
-from fuzzer.worker import calls, evidence, oracle
+from fuzzer.worker import calls, errors, evidence, oracle
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import Memory
 from fuzzer.worker.reference import Reference
 from fuzzer.worker.watch import Avoided, Watch
-
-_BASIC_ELEMENTS = 2**14  # Above this, a refusal may be a documented size limit.
 
 
 class _Failed(Exception):
@@ -291,7 +289,7 @@ class Execution:
         self, symptom: Symptom, mismatch: Mismatch, in_transit: Tensor | None = None
     ) -> NoReturn:
         """`in_transit`: the tensor whose download is the real culprit."""
-        own = "backward" if self._progress.backward else "kernel"
+        own: Phase = "backward" if self._progress.backward else "kernel"
         uploads = isinstance(self._step, Input) and symptom == "wrong"
         self._progress.enter("download" if in_transit is not None else "upload" if uploads else own)
         where = f" at {list(mismatch.worst)}" if mismatch.worst else ""
@@ -328,14 +326,17 @@ class Execution:
         meaning, saying = messages.meaning(text)
         reason = text.partition("\n")[0][:200]
         if meaning == "out of memory":
-            return replace(self._ended("out of memory", reason), retire=not self._recovers())
+            return replace(
+                self._ended("out of memory", reason),
+                retire=not errors.releases_memory(self._device),
+            )
         if self._progress.phase == "reference":
             return self._ended("unsupported" if meaning == "unsupported" else "invalid", reason)
         failure = self._failure("error", text)
         if meaning == "missing binary":
             failure = replace(failure, cause=saying)
         elif meaning == "unsupported":
-            if not self._is_basic():
+            if self._progress.backward or not errors.is_basic(self._program, self._step):
                 return self._ended("unsupported", reason)
             failure = replace(failure, cause=failure.way())
         elif meaning == "layout" or (meaning is None and not self._cpu_accepts()):
@@ -343,46 +344,18 @@ class Execution:
         traceback.print_exc(limit=-3)
         return self._ended("failed", failure=failure)
 
-    def _recovers(self) -> bool:
-        try:
-            self._device.empty_cache()
-        except Exception:
-            return False
-        return True
-
-    def _is_basic(self) -> bool:
-        step, program = self._step, self._program
-        if not isinstance(step, Call) or not OPS[step.op].basic or step.autocast:
-            return False
-        plain = all(i.dtype is None and i.layout == PLAIN for i in program.inputs())
-        return (
-            plain
-            and program.dtype == "float32"
-            and not step.kwargs.get("dtype")
-            and not self._progress.backward
-            and all(program.sizes.values())
-            and program.elements() <= _BASIC_ELEMENTS
-        )
-
     def _cpu_accepts(self) -> bool:
-        call = self._step
+        call, phase = self._step, self._progress.phase
         if not isinstance(call, Call):
             return True
         try:
             hosts = {ref: self._memory.host(self._memory[ref]) for ref in call.operands()}
         except Exception:  # The device is too broken to give them back.
             return True
-        phase = self._progress.phase
         self._progress.enter("reference")
-        try:
-            reference = self._reference or Reference(call, self._program, hosts, by_formula=False)
-            with calls.modes(replace(call, attention=None), "cpu"):
-                reference.at_working_precision()
-        except Exception as error:
-            return messages.meaning(f"{type(error).__name__}: {error}")[0] == "unsupported"
-        finally:
-            self._progress.enter(phase)
-        return True
+        accepts = errors.cpu_accepts(call, self._program, hosts, self._reference)
+        self._progress.enter(phase)
+        return accepts
 
 
 def _pinned(host: Tensor) -> Tensor:
