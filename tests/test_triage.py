@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 from programs import SHAPE, unary
 
+from fuzzer.program.edits import looped
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.outcomes import Rate
 from fuzzer.program.rules import Point
@@ -38,6 +39,17 @@ def test_a_product_ends_up_in_one_size():
         return math.prod(program.sizes.values()) > 4096
 
     assert shrink(unary(rows=97, width=101), "y", fails).sizes == {"width": 4097}
+
+
+def test_a_loops_count_is_never_traded_for_a_size():
+    tried = []
+
+    def fails(program, validate):
+        tried.append(program.sizes.get("repeats", 1))
+        return program.has_loop() and tried[-1] >= 80 and program.elements() > 1000
+
+    assert shrink(looped(unary(), 100), "y", fails).sizes["repeats"] == 80
+    assert max(tried) == 100
 
 
 def test_only_what_matters_is_left():

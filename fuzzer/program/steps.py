@@ -16,6 +16,7 @@ FLOAT_TYPES: tuple[TypeName, ...] = ("float32", "float16", "bfloat16", "float64"
 INTEGER_TYPES: tuple[TypeName, ...] = ("int64", "int32", "int16", "int8", "uint8")
 Name = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,47}\Z")]
 MULTIPLY_ADDS_PER_ELEMENT = 64  # They cost the host about as much as checking one element.
+_ELEMENTS_PER_STEP = 1024  # What even an empty step costs, which matters in loops.
 
 
 class Ref(Struct, frozen=True, tag="ref", omit_defaults=True):
@@ -158,11 +159,12 @@ class Program(Struct, frozen=True, omit_defaults=True):
 
     def cost(self) -> int:
         """The host's effort to check the program, in elements."""
-        return self.tiled_elements() // 16 + sum(
-            value_of(count, self.sizes) * (self._elements(step) + self._work(step))
-            for count, steps in self.segments()
-            for step in steps
-        )
+        total = self.tiled_elements() // 16
+        for count, steps in self.segments():
+            repeats = value_of(count, self.sizes)
+            once = sum(self._elements(step) + self._work(step) for step in steps)
+            total += repeats * once + (repeats - 1) * len(steps) * _ELEMENTS_PER_STEP
+        return total
 
     def tiled_elements(self) -> int:
         """The size of the largest operand that exists only on the device."""

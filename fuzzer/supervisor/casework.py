@@ -18,7 +18,7 @@ from fuzzer.triage.confirm import Confirmation, SlowNotHung
 from fuzzer.triage.explain import explain
 from fuzzer.triage.locate import locate
 from fuzzer.triage.minimize import minimize
-from fuzzer.triage.trial import Budget, Culprit, Spent, Trial, careful, wait_for
+from fuzzer.triage.trial import Budget, Culprit, OnOther, Spent, Trial, careful, wait_for
 
 log = structlog.get_logger()
 
@@ -29,7 +29,7 @@ class Casework:
     records: Records
     budget: Budget
     relatives: Callable[[str], Sequence[Program]]
-    on_other: Callable[[Program, Failure], None] = lambda *_: None
+    on_other: OnOther = lambda *_: None
     setup: str = ""
 
     @property
@@ -72,7 +72,7 @@ class Casework:
         self.runner.takedowns = suspect.finding.takedowns
         if self._is_known(suspect, suspect.case.program, suspect.case.failure):
             return
-        confirmation = Confirmation(self.runner, suspect.case.failure, self.budget)
+        confirmation = Confirmation(self.runner, suspect.case.failure, self.budget, self.on_other)
         try:
             avoid = self.records.avoid.get(self._device, ())
             culprit = confirmation.confirm(suspect.case.program, history, avoid)
@@ -95,7 +95,7 @@ class Casework:
     def persist(self, suspect: Entry, tries: int, seconds: float) -> None:
         """Real faults strike as rarely as once in 10,000 calls."""
         self.runner.takedowns = suspect.finding.takedowns
-        confirmation = Confirmation(self.runner, suspect.case.failure, self.budget)
+        confirmation = Confirmation(self.runner, suspect.case.failure, self.budget, self.on_other)
         with contextlib.suppress(Spent):
             if culprit := confirmation.by_repeating(suspect.case.program, tries, seconds):
                 self._file(suspect, culprit)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from fuzzer.program import edits
 from fuzzer.program.outcomes import SILENT, Avoid, Failure, Outcome, Rate, Request
-from fuzzer.program.steps import Call, Input, Loop, Program
-from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, Wait, careful, wait_for
+from fuzzer.program.steps import Action, Call, Input, Loop, Program, op_of
+from fuzzer.triage.trial import Budget, Culprit, OnOther, Runner, Spent, Wait, careful, wait_for
 
 _REPEAT_SECONDS = 4.0
 _REPEATS = 1000
@@ -21,7 +21,8 @@ class SlowNotHung(Exception):
 
 
 class Confirmation:
-    def __init__(self, runner: Runner, failure: Failure, budget: Budget) -> None:
+    def __init__(self, runner: Runner, failure: Failure, budget: Budget, on_other: OnOther) -> None:
+        self._on_other = on_other
         self._runner, self._failure, self._budget = runner, failure, budget
         self._wait = wait_for(failure)
 
@@ -39,6 +40,7 @@ class Confirmation:
         with contextlib.suppress(Spent):
             return (
                 self._directly(once)
+                or self._after_releasing(once, history)
                 or self.by_repeating(alone)
                 or (self.by_repeating(once) if once != alone else None)
                 or (self._directly(stepwise) if stepwise != once else None)
@@ -75,6 +77,9 @@ class Confirmation:
         first = self._fresh(request)
         if first.failure is None:
             return None
+        if silent and first.failure.symptom not in SILENT:  # Repetition has met another fault.
+            self._on_other(program, first.failure)
+            return None
         again = replace(request, tries=first.tries, seconds=0)
         checks = 1 if first.tries > 30 else 4
         repeats = (self._fresh(again) for _ in range(checks))
@@ -86,10 +91,18 @@ class Confirmation:
         )
         return culprit if culprit.rate.failures > 1 else None
 
+    def _after_releasing(self, program: Program, history: Sequence[Program]) -> Culprit | None:
+        """Emptying the allocator's cache is the likeliest history to matter, and quick to try."""
+        release = Program((Action("release", "empty_cache"),))
+        steps = (step for earlier in history for step in earlier.steps)
+        if any(op_of(step) == "empty_cache" for step in steps):
+            return self._directly(edits.after([release], program))
+        return None
+
     def _from_history(
         self, program: Program, history: Sequence[Program], avoid: tuple[Avoid, ...]
     ) -> Culprit | None:
-        deadline = time.monotonic() + 2 * self._budget.seconds
+        deadline = time.monotonic() + self._budget.seconds
         hangs = 0
 
         def fails_after(earlier: Sequence[Program]) -> bool:

@@ -66,6 +66,7 @@ class _Shrinker:
             self._exhaust(results_to_inputs)
             self._exhaust(all_plain)
             self._exhaust(drop_options)
+            self._exhaust(to_float32, edited=True)
             self._reduce_sizes()
             self._exhaust(simpler_inputs)
             if not self.best.deferred:  # There the device runs first, and must get valid input.
@@ -174,8 +175,6 @@ def drop_options(program: Program, _: str) -> Iterator[Program]:
 
 
 def simpler_inputs(program: Program, _: str) -> Iterator[Program]:
-    if program.dtype in FLOAT_TYPES:
-        yield replace(program, dtype="float32")
     for step in program.inputs():
         known = step.layout in SIMPLE_LAYOUTS
         for layout in SIMPLE_LAYOUTS[: SIMPLE_LAYOUTS.index(step.layout) if known else None]:
@@ -183,6 +182,15 @@ def simpler_inputs(program: Program, _: str) -> Iterator[Program]:
                 yield edits.with_step(program, replace(step, layout=layout))
         yield edits.with_step(program, replace(step, pinned=False))
         yield edits.with_step(program, replace(step, non_blocking=False))
+
+
+def to_float32(program: Program, _: str) -> Iterator[Program]:
+    """Small integers and booleans are so often equal that they hide wrong values."""
+    single = replace(program, dtype="float32")
+    if program.dtype not in FLOAT_TYPES:
+        for step in program.inputs():
+            single = edits.with_step(single, _with_plain_values(single, step))
+    yield single
 
 
 def drop_arguments(program: Program, _: str) -> Iterator[Program]:
@@ -199,7 +207,8 @@ def _without_orphans(program: Program, before: Call, after: Call) -> Program:
 
 def merge_sizes(program: Program, _: str) -> Iterator[Program]:
     """Where only a product matters, one size can carry all of it."""
-    large = [name for name, size in program.sizes.items() if size > 1]
+    counts = [count for count, _ in program.segments()]
+    large = [name for name, size in program.sizes.items() if size > 1 and Size(name) not in counts]
     ends = [step.shape[-1] for step in program.inputs()[:1] if step.shape]
     last = [name for name in program.sizes if Size(name) in ends]  # The best one to carry it.
     pairs = [*itertools.product(large, last), *itertools.permutations(large, 2)]

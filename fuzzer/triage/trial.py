@@ -14,6 +14,7 @@ from fuzzer.program.steps import Program
 
 # How long a stalled worker is given: after a known hang, in fuzzing, or to rule out a compiler.
 Wait = Literal["short", "usual", "long"]
+OnOther = Callable[[Program, Failure], None]
 MOST_TAKEDOWNS = 3
 
 
@@ -81,7 +82,7 @@ class Trial:
         culprit: Culprit,
         budget: Budget,
         avoid: tuple[Avoid, ...] = (),
-        on_other: Callable[[Program, Failure], None] = lambda *_: None,
+        on_other: OnOther = lambda *_: None,
     ) -> None:
         """`on_other` hears of failures that are not the culprit's."""
         self.runner, self.culprit, self.avoid = runner, culprit, avoid
