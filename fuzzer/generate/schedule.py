@@ -117,7 +117,11 @@ class Schedule:
             )
             programs = []
             with self._blaming(chosen):
-                if ready and (template := self._template(chosen)):
+                # A chain spreads a large budget so thin that no op in it is large.
+                drawn = [self._template(chosen) for _ in range(3 if tier.low >= 25 else 1)]
+                templates = [template for template in drawn if template]
+                if ready and templates:
+                    template = min(templates, key=lambda one: len(one.program.calls()))
                     programs = [self._variant(template, tier, room) for _ in range(tier.variants)]
             batch = Batch(chosen, tier, [program for program in programs if room.holds(program)])
             self.charge(batch, tier.longest / 100)  # Or every worker would take the same turn.

@@ -44,7 +44,7 @@ def spend(template: Template, budget: int, most_elements: int, rng: random.Rando
             unbounded -= 1
         typical = [size for size in template.typical[name] if least <= size <= cap]
         if style == "model" and typical:
-            size = max(rng.choices(typical, k=2 if large else 1))
+            size = max(rng.choices(typical, k=3 if budget > 2**25 else 2 if large else 1))
         else:
             size = _size(cap, typical, greedy=budget > 2**15 and high > 64, rng=rng)
         sizes[name] = max(least, min(size, cap))

@@ -1,14 +1,16 @@
 """Keeps one finding for each fault, in its plainest form."""
 
 from fuzzer.corpus.finding import Entry
-from fuzzer.program.outcomes import Failure
+from fuzzer.program.outcomes import Failure, Site
 from fuzzer.program.rules import Rule
+from fuzzer.program.steps import short_name
 from fuzzer.supervisor.cases import culprit_of
 from fuzzer.supervisor.records import Records
 from fuzzer.triage import wording
 from fuzzer.triage.identity import Fault, fit_together, same_fault
 
 _MOST_POINTS = 1000
+_USUAL_NAMES = {"mm": "linear", "convolution": "conv2d", "index_select": "embedding"}
 
 
 def fault_of(entry: Entry) -> Fault:
@@ -23,20 +25,25 @@ def twin_of(records: Records, entry: Entry) -> Entry | None:
     return None
 
 
-def _is_roundabout(records: Records, known: Entry) -> bool:
+def _is_named_for(op: str, site: Site) -> bool:
+    return _USUAL_NAMES.get(site.kernel.name, site.kernel.name) == short_name(op)
+
+
+def _plainness(entry: Entry) -> int:
     """A bad `sum` found through the backward pass of `add` is better shown as a `sum`."""
-    site = known.finding.site
-    return site is not None and not site.is_direct and not records.is_old(known)
+    site = entry.finding.site
+    return 1 + _is_named_for(entry.case.failure.op, site) if site and site.is_direct else 0
 
 
 def may_be_plainer(records: Records, failure: Failure, known: Entry) -> bool:
-    is_new_way = failure.op not in known.finding.ops and not failure.backward
-    return is_new_way and _is_roundabout(records, known)
+    site = known.finding.site
+    if site is None or records.is_old(known) or failure.op in known.finding.ops or failure.backward:
+        return False
+    return 1 + _is_named_for(failure.op, site) > _plainness(known)
 
 
 def is_plainer(records: Records, new: Entry, known: Entry) -> bool:
-    site = new.finding.site
-    return site is not None and site.is_direct and _is_roundabout(records, known)
+    return _plainness(new) > _plainness(known) and not records.is_old(known)
 
 
 def absorb(kept: Entry, other: Entry) -> None:

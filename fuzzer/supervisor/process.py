@@ -19,6 +19,7 @@ from fuzzer import platforms
 from fuzzer.program import messages
 from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import (
+    Checked,
     Failure,
     Launch,
     Outcome,
@@ -240,4 +241,5 @@ class Worker:
             )
         name, op = (step.name, failing_op(step, at.phase)) if step else ("", "open")
         failure = Failure(symptom, name, op, at.phase, message, at.backward, cause)
-        return Outcome("failed", failure, step=name, tries=at.attempt + 1, retire=True)
+        checked = (Checked(op + " backward" * at.backward, program.dtype, "failed"),)
+        return Outcome("failed", failure, checked, step=name, tries=at.attempt + 1, retire=True)

@@ -309,13 +309,14 @@ class Execution:
         if isinstance(self._step, Call):
             op = f"{self._step.op} backward" if self._progress.backward else self._step.op
         elif verdict in ("unsupported", "out of memory"):
-            op = op_of(self._step)
+            op = op_of(next(iter(self._program.calls()), self._step))  # What the upload was for.
         else:
             return
         self._checked.append(Checked(op, self._program.dtype, verdict, elements))
 
     def _ended(self, verdict: Verdict, reason: str = "", failure: Failure | None = None) -> Outcome:
-        self._count(verdict)
+        if not (failure and self._program.deferred):  # There the blame may lie with any step.
+            self._count(verdict)
         retire = failure is not None and failure.symptom == "error"
         return Outcome(
             verdict, failure, tuple(self._checked), reason, self._step.name, retire=retire
