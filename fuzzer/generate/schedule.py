@@ -22,6 +22,7 @@ from fuzzer.program.steps import Program, TypeName
 log = structlog.get_logger()
 _DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts at once.
 _USES_PER_TEMPLATE = 3
+_SLOW_ELEMENTS_PER_SECOND = 5e6
 TRACED = "traced"  # The family of strategies that are made from a trace.
 _QUICK_TYPES = ("float32", "float16", "bfloat16")
 
@@ -191,6 +192,11 @@ class Schedule:
 
     def _variant(self, template: Template, tier: Tier, room: Room) -> Program:
         budget = int(2 ** self._rng.uniform(tier.low, tier.high))
+        if tier.low >= 27:  # Even on a slow device, one case must not outlast the tier's share.
+            budget = min(
+                budget,
+                max(2**tier.low, int(self._accounts[tier].total * _SLOW_ELEMENTS_PER_SECOND)),
+            )
         program = spend(template, budget, room.elements(), self._rng)
         roomy = program.elements() < room.elements() // 3
         dtype = variants.pick_dtype(self._allowed(template.dtypes), self._rng, tier.low >= 25)

@@ -119,6 +119,7 @@ class Runner:
         slow, most = self.bench.slowest_call, self.bench.patience
         idle, busy = {"short": (2, 2), "usual": (6, 15), "long": (most / 4, most)}[wait]
         idle, busy = min(idle, most), min(busy, most)
+        cost *= 10 if wait == "long" else 1  # Some CPU kernels are that much slower than others.
         return Patience(
             max(idle, 2 * slow.idle) + _allowance(cost) / 20,
             max(busy, 2 * slow.busy) + _allowance(cost),

@@ -128,6 +128,11 @@ class _Study:
         names = sorted(base.sizes, key=lambda name: -base.sizes[name])
         for name in names:
             self._sizes(name, [base.sizes[name] - 1, base.sizes[name] // 2])
+        edges = [name for name in names if base.sizes[name] > 8]
+        for lower, higher in itertools.permutations(edges[:3], 2):  # Two limits, or one product?
+            traded = {lower: base.sizes[lower] * 7 // 8, higher: base.sizes[higher] * 3 // 2}
+            if traded[higher] <= base.limits_of(higher)[1]:
+                self._record(edits.with_sizes(base, traded))
         self._dtypes(names[0] if names else None)
         self._each(nearby.other_calls(base, self._step), edited=True)
         for name in names:
@@ -160,7 +165,7 @@ class _Study:
     def _size(self, name: str, size: int) -> bool | None:
         low, high = self._base.limits_of(name)
         program = edits.with_sizes(self._base, {name: size})
-        if not max(low, 1) <= size <= high or program.cost() > 4 * self._near.most_cost:
+        if not max(low, 1) <= size <= high or program.cost() > max(self._near.most_cost, 2**21):
             return None
         return self._record(program)
 

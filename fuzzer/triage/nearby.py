@@ -106,12 +106,14 @@ class Neighbourhood:
 
     def __init__(self, program: Program, relatives: Sequence[Program], rng: random.Random) -> None:
         self._program, self._rng = program, rng
-        self._relatives = list(transplants(program, relatives))
-        self.most_cost = max(2**19, 5 * program.cost())
+        cost = program.cost()
+        self.most_cost = max(2**19, min(5 * cost, cost * 3 // 2 + 2**24))
+        moved = transplants(program, relatives)
+        self._relatives = [one for one in moved if one.cost() <= self.most_cost]
 
     def relatives_at_edge(self) -> list[Program]:
-        affordable = [one for one in self._relatives if one.cost() <= self.most_cost]
-        return self._rng.sample(affordable, min(len(affordable), 2**25 // self.most_cost + 4))
+        count = min(len(self._relatives), 2**25 // self.most_cost + 4)
+        return self._rng.sample(self._relatives, count)
 
     def forget(self, call: Step) -> None:
         """This call doesn't reach the guilty kernel."""

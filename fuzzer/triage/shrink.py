@@ -73,7 +73,7 @@ class _Shrinker:
                 self._exhaust(drop_arguments, edited=True)
 
     def adopt(self, candidates: Iterator[Program]) -> bool:
-        most = 64 * self.best.cost() + 2**16
+        most = min(64 * self.best.cost(), 2 * self.best.cost() + 2**22) + 2**16
         return any(
             self._accept(one) for one in sorted(candidates, key=Program.cost) if one.cost() <= most
         )

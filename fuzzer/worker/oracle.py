@@ -152,6 +152,8 @@ class _Rounded:
         scale = size + root_mean_square(expected) + moved / precision.roundoff
         wrong = error > margin * bound + self._drift() * scale
         wrong &= self.got.isfinite() | (8 * scale < self.largest)
+        if self.reference.is_norm_backward:
+            wrong &= ~self.reference.unsteady(rounding, wrong.shape)
         if not wrong.any() or self._may_overflow(rounding) or self._cpu_errs_too(error, wrong):
             return "inconclusive"
         return self._mismatch(error, bound * margin * 0.75, wrong)

@@ -120,6 +120,19 @@ class Reference:
                 return (moved - self.rerun(recipes.exact, fused)[index]).abs_()
         return (self.rerun(prepare, mode=rounding)[index] - self.expected[index]).abs_()
 
+    @property
+    def is_norm_backward(self) -> bool:
+        return self.gradient is not None and self.op.widens and self.op.reach == "whole"
+
+    def unsteady(self, rounding: Rounding, shape: torch.Size) -> Tensor:
+        """Where rounding decides even the forward result, as in a norm of equal values."""
+        found, exact = torch.zeros(shape, dtype=torch.bool), self._results[0].detach()
+        rounding.coherent = True
+        for _ in range(2 if exact.shape == shape else 0):
+            moved = self._forward(recipes.exact, self._function(), rounding)[1][0].detach()
+            found |= (moved - exact).abs() > 0.1 * root_mean_square(moved)
+        return found
+
     def most_terms(self) -> float:
         """For a scatter, which is linear: how many values land on the busiest element."""
 
