@@ -194,14 +194,15 @@ def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
 
 def _hook_kernel(op: Any) -> None:
     """BackendSelect lies below autograd and above every device, in every thread."""
+    cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def original(*args: Any, **kwargs: Any) -> Any:
         tensors = [t for t in tree_flatten((args, kwargs))[0] if isinstance(t, Tensor)]
         if kwargs.get("device") is not None:
             tensors.append(torch.empty(0, device=kwargs["device"]))
-        keys = functools.reduce(lambda a, b: a | b, map(torch._C._dispatch_keys, tensors))
-        return op._op_dk((keys & below).highestPriorityTypeId(), *args, **kwargs)
+        keys = functools.reduce(lambda a, b: a | b, map(torch._C._dispatch_keys, tensors), cpu)
+        return op.redispatch(keys & below, *args, **kwargs)
 
     def hook(*args: Any, **kwargs: Any) -> Any:
         return _routed(Launch(op, *identify(op, args, kwargs), args, kwargs), original)

@@ -55,7 +55,7 @@ def identify(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, dict[st
         target = named["self"]
         return transfer(named["src"], target.device, target.dtype, named["non_blocking"], target)
     if name == "to_copy":
-        source = named["self"]
+        source = torch.as_tensor(named["self"])  # Python gets a wrapped scalar as a number.
         device, dtype = named["device"] or source.device, named["dtype"] or source.dtype
         return transfer(source, device, dtype, named["non_blocking"])
     if name in _GEMMS:

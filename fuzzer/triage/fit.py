@@ -165,12 +165,15 @@ def _conditions(
     if below:
         yield _threshold(name, int(max(below)), low, rising=True), 1.0 + is_value / 4
     if above and name != CALLS:
-        yield _threshold(name, high, int(min(above)), rising=False), 1.4
+        yield (
+            _threshold(name, high, int(min(above)), rising=False),
+            1.0 if name.endswith("rank") else 1.4,
+        )
     if low == high and below and above:
         yield Condition(name, "in", (low,)), 1.8
     if is_value or name == CALLS or name.endswith(("rank", "bytes")) or len(numbers) < 3:
         return
-    for modulus in _MODULI:
+    for modulus in (modulus for modulus in _MODULI if modulus < high):
         residues = {int(number) % modulus for number in numbers}
         price = 1.2 if modulus & (modulus - 1) == 0 else 1.6
         if len(residues) == 1:
