@@ -76,6 +76,22 @@ def test_a_switch_is_set_or_said_to_be_late(lemon):
     assert "# NOT AVOIDED\n# other: wrong" in (lemon.folder / "workarounds.py").read_text()
 
 
+def test_hooks_on_copies_and_arithmetic_leave_scalars_as_they_were(lemon):
+    lemon.plant("cast_ignores_offset")
+    offset = Condition("source.offset", "in", (True,))
+    script = """import workarounds, torch
+x = torch.arange(5.0).to("lemon")
+assert x[1:].half().tolist() == [1, 2, 3, 4]
+assert (x.int() * 0.5).dtype == (x[1] * 0.1).dtype == (x * 3).dtype == torch.float32
+assert torch.equal(x.half() * 0.1, (x * 0.1).half())"""
+    module(lemon, "copy", Workaround("contiguous"), offset)
+    with (lemon.folder / "workarounds.py").open("a") as file:
+        file.write("reroute('mul', 'lemon', lambda f: False, contiguous)\n")
+
+    done = lemon.python("-c", script)
+    assert done.returncode == 0, done.stderr
+
+
 def test_chunks_are_halved_until_they_are_outside_the_rule(lemon):
     lemon.plant("linear_rows_lose_bias")
     module(lemon, "mm", Workaround("halves", "rows"), Condition("mat1.shape[-2]", ">", (65536,)))

@@ -192,8 +192,26 @@ def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
     return original(*launch.args, **launch.kwargs)
 
 
+def _rewrapped(arg: Any, args: Any) -> Any:
+    """Python gets a scalar operand as a number. Make it a tensor that promotes as a number does."""
+    if not isinstance(arg, int | float):
+        return arg
+    other = next((t for t in args if isinstance(t, Tensor)), None)
+    own = (
+        torch.float64
+        if isinstance(arg, float)
+        else torch.bool
+        if isinstance(arg, bool)
+        else torch.int64
+    )
+    if other is not None and not (other.dim() and other.is_floating_point()):
+        own = torch.result_type(other, arg)
+    return torch.scalar_tensor(arg, dtype=own)
+
+
 def _hook_kernel(op: Any) -> None:
     """BackendSelect lies below autograd and above every device, in every thread."""
+    takes_tensor = [str(parameter.type) == "Tensor" for parameter in op._schema.arguments]
     cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -205,6 +223,9 @@ def _hook_kernel(op: Any) -> None:
         return op.redispatch(keys & below, *args, **kwargs)
 
     def hook(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(
+            _rewrapped(arg, args) if wanted else arg for arg, wanted in zip(args, takes_tensor)
+        )
         return _routed(Launch(op, *identify(op, args, kwargs), args, kwargs), original)
 
     _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
