@@ -80,6 +80,11 @@ LEGAL = {
         "F.scaled_dot_product_attention", *(random(1, 4, 8, seed=n) for n in range(3)),
         attn_mask=torch.full((4, 4), -1e9),
     ),
+    "rounding switches a saturated softmax": lambda: verdict(
+        "F.scaled_dot_product_attention", random(10, 7, 27, low=-400, high=400, dtype=BFLOAT, seed=231),
+        random(10, 7, 27, low=29, high=31, dtype=BFLOAT, seed=847), random(10, 7, 27, dtype=BFLOAT),
+        kernel=formulas.scaled_dot_product_attention,
+    ),
     "wholly masked row": lambda: verdict("torch.softmax", t([-INF, -INF]), dim=0, spoil=lambda got: [t([0, 0])]),
     "mean of nothing": lambda: verdict("torch.mean", t([])),
     "variance of one": lambda: verdict("torch.var", t([1.0])),

@@ -18,7 +18,7 @@ _CPU = '"cpu"'
 
 def render(case: Case, finding: Finding) -> str:
     body = "\n".join(_Body(case).lines())
-    code = "\n\n\n".join([*helpers_for(body), body])
+    code = "\n\n".join([*helpers_for(body), body])
     seconds = _HANG_SECONDS if case.failure.symptom == "hang" else _OTHER_SECONDS
     recorded = case.stack.switches
     headline = "".join(c for c in finding.headline if c.isprintable() and c not in '"\\')
@@ -47,7 +47,7 @@ def render(case: Case, finding: Finding) -> str:
         f"device = torch.device(sys.argv[1] if sys.argv[1:] else {case.stack.device!r})",
         *_backend(case, code),
     ]
-    return "\n".join(lines) + "\n\n\n" + code + "\n"
+    return "\n".join(lines) + "\n\n" + code + "\n"
 
 
 def _backend(case: Case, code: str) -> list[str]:
@@ -156,6 +156,8 @@ class _Body:
         if isinstance(step, Input) and self._keeps_host(step):
             widens = (step.dtype or self._program.dtype) in FLOAT_TYPES[:3] and step.layout == PLAIN
             source = f"{tensor}_host.double()" if widens else f"exact({tensor}_host)"
+            if step.dtype not in (None, *FLOAT_TYPES) and step.layout == PLAIN and not step.written:
+                source = f"{tensor}_host"
         line = f"{_reference_name(ref)} = {source}"
         is_leaf = self._failure.backward and call.backward and ref in call.backward.operands
         return line + ".requires_grad_()" * bool(is_leaf)

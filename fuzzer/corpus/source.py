@@ -45,6 +45,7 @@ def _without_annotations(source: str) -> str:
     function = ast.parse(source).body[0]
     assert isinstance(function, ast.FunctionDef)
     function.returns = None
+    function.body = function.body[bool(ast.get_docstring(function)) :]
     for argument in (*function.args.args, *function.args.kwonlyargs):
         argument.annotation = None
     return ast.unparse(function)

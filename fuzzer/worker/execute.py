@@ -79,6 +79,11 @@ class Execution:
         return Outcome("inconclusive" if doubtful else "passed", checked=tuple(self._checked))
 
     def _run_steps(self) -> None:
+        if self._program.dtype == "float64" and self._program.steps:
+            self._begin(self._program.steps[0])
+            self._progress.enter("upload")
+            # Many GPUs lack it. Learn that here, and not halfway through a backward pass.
+            torch.zeros(1, dtype=torch.float64).to(self._device.torch)
         for count, steps in self._program.segments():
             for _ in range(value_of(count, self._program.sizes)):
                 for step in steps:

@@ -20,6 +20,7 @@ from fuzzer.worker.reference import Reference, Rounding, root_mean_square
 
 Judgement = Literal["passed", "inconclusive"] | Mismatch
 _TRIALS = 15
+_JUMP_TRIALS, _AMPLIFIED = 10, 4
 _TRIAL_SECONDS = 2.0
 _MOST_DRIFT = 0.05  # Of a float32 sum, however long.
 
@@ -152,11 +153,30 @@ class _Rounded:
         scale = size + root_mean_square(expected) + moved / precision.roundoff
         wrong = error > margin * bound + self._drift() * scale
         wrong &= self.got.isfinite() | (8 * scale < self.largest)
+        if wrong.any():
+            wrong &= ~self._near_a_jump(bound)
         if self.reference.is_norm_backward:
             wrong &= ~self.reference.unsteady(rounding, wrong.shape)
         if not wrong.any() or self._may_overflow(rounding) or self._cpu_errs_too(error, wrong):
             return "inconclusive"
         return self._mismatch(error, bound * margin * 0.75, wrong)
+
+    def _near_a_jump(self, bound: Tensor) -> Tensor:
+        """Rows where a little more rounding moves the result out of all proportion.
+
+        A saturated softmax may switch keys under one rounding, and not under those that we tried.
+        """
+        rounding = Rounding(_AMPLIFIED * self.precision.roundoff, self.precision.floor)
+        jumps, started = torch.zeros_like(bound, dtype=torch.bool), time.monotonic()
+        for trial in range(_JUMP_TRIALS):
+            if trial and time.monotonic() - started > _TRIAL_SECONDS:
+                break
+            jumps |= self.reference.shift(self.index, rounding, 3 * trial) > 2 * _AMPLIFIED * bound
+        return (
+            jumps.any(-1, keepdim=True).expand_as(jumps)
+            if jumps.dim() and self.reference.op.unfused
+            else jumps
+        )
 
     def _error(self, got: Tensor) -> Tensor:
         """Zero where torch defines no answer, and infinite for a NaN or infinity out of place."""
@@ -225,8 +245,6 @@ class _Rounded:
     def _needs_formula(self, allowed: Tensor) -> bool:
         """Whether the op itself, in float64 on the CPU, is no good as a reproducer's reference."""
         reference = self.reference
-        if reference.op.unfused:
-            return True
         try:
             own = reference.rerun(recipes.exact, resolve(reference.call.op))[self.index]
         except RuntimeError:
