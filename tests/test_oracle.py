@@ -81,8 +81,8 @@ LEGAL = {
         attn_mask=torch.full((4, 4), -1e9),
     ),
     "rounding switches a saturated softmax": lambda: verdict(
-        "F.scaled_dot_product_attention", random(10, 7, 27, low=-400, high=400, dtype=BFLOAT, seed=231),
-        random(10, 7, 27, low=29, high=31, dtype=BFLOAT, seed=847), random(10, 7, 27, dtype=BFLOAT),
+        "F.scaled_dot_product_attention", random(900, 7, 27, low=-400, high=400, dtype=BFLOAT),
+        random(900, 7, 27, low=29, high=31, dtype=BFLOAT, seed=1), random(900, 7, 27, dtype=BFLOAT, seed=2),
         kernel=formulas.scaled_dot_product_attention,
     ),
     "wholly masked row": lambda: verdict("torch.softmax", t([-INF, -INF]), dim=0, spoil=lambda got: [t([0, 0])]),

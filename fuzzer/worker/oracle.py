@@ -145,7 +145,7 @@ class _Rounded:
                 break
             shift = self.reference.shift(self.index, rounding, trial).double()
             shift = shift.nan_to_num_(math.inf, math.inf).masked_fill_(~expected.isfinite(), 0)
-            moved = torch.maximum(moved, shift)
+            moved = torch.maximum(moved, self._by_row(shift))
             bound = plain_bound + moved * (3 + self.summing / precision.roundoff)
         if (error <= bound).all():
             return "passed"
@@ -172,11 +172,13 @@ class _Rounded:
             if trial and time.monotonic() - started > _TRIAL_SECONDS:
                 break
             jumps |= self.reference.shift(self.index, rounding, 3 * trial) > 2 * _AMPLIFIED * bound
-        return (
-            jumps.any(-1, keepdim=True).expand_as(jumps)
-            if jumps.dim() and self.reference.op.unfused
-            else jumps
-        )
+        return self._by_row(jumps)
+
+    def _by_row(self, shift: Tensor) -> Tensor:
+        """A row of attention shares its weights, so what moves one element could move any."""
+        if self.reference.op.unfused:
+            return shift.amax(-1, keepdim=True).expand_as(shift)
+        return shift
 
     def _error(self, got: Tensor) -> Tensor:
         """Zero where torch defines no answer, and infinite for a NaN or infinity out of place."""
