@@ -154,25 +154,23 @@ class _Rounded:
         wrong = error > margin * bound + self._drift() * scale
         wrong &= self.got.isfinite() | (8 * scale < self.largest)
         if wrong.any():
-            wrong &= ~self._near_a_jump(bound)
+            wrong &= error > 2 * self._amplified_shift()
         if self.reference.is_norm_backward:
             wrong &= ~self.reference.unsteady(rounding, wrong.shape)
         if not wrong.any() or self._may_overflow(rounding) or self._cpu_errs_too(error, wrong):
             return "inconclusive"
         return self._mismatch(error, bound * margin * 0.75, wrong)
 
-    def _near_a_jump(self, bound: Tensor) -> Tensor:
-        """Rows where a little more rounding moves the result out of all proportion.
-
-        A saturated softmax may switch keys under one rounding, and not under those that we tried.
-        """
+    def _amplified_shift(self) -> Tensor:
+        """A saturated softmax may switch keys under one rounding, and not under those we tried."""
         rounding = Rounding(_AMPLIFIED * self.precision.roundoff, self.precision.floor)
-        jumps, started = torch.zeros_like(bound, dtype=torch.bool), time.monotonic()
+        moved, started = torch.zeros_like(self.got), time.monotonic()
         for trial in range(_JUMP_TRIALS):
             if trial and time.monotonic() - started > _TRIAL_SECONDS:
                 break
-            jumps |= self.reference.shift(self.index, rounding, 3 * trial) > 2 * _AMPLIFIED * bound
-        return self._by_row(jumps)
+            shift = self.reference.shift(self.index, rounding, 3 * trial)
+            moved = torch.maximum(moved, shift.nan_to_num(0, 0))
+        return self._by_row(moved)
 
     def _by_row(self, shift: Tensor) -> Tensor:
         """A row of attention shares its weights, so what moves one element could move any."""

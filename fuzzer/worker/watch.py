@@ -135,7 +135,10 @@ class Watch(kernels.Interceptor):
             if not self._backward:
                 raise
             self._struck = avoided
-            return _on_host(func, args, kwargs, self._device.torch) if result is None else result
+            if (
+                result is None
+            ):  # Any result will do, and the CPU takes float32 where it lacks halves.
+                result = _on_host(func, args, kwargs, self._device.torch, widen=True)
         return result
 
     def _is_bystander(self, name: str) -> bool:
@@ -146,7 +149,9 @@ class Watch(kernels.Interceptor):
         return name != focus.only or focus.ordinal not in (None, self._launches_in_step[name] - 1)
 
 
-def _on_host(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
+def _on_host(
+    func: Any, args: Any, kwargs: dict[str, Any], device: torch.device, widen: bool = False
+) -> Any:
     """Run one ATen call on contiguous host copies, and put its effects on the device."""
     originals: dict[int, tuple[Tensor, Tensor]] = {}
     inputs = [arg for arg in args if isinstance(arg, Tensor)]
@@ -156,6 +161,7 @@ def _on_host(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device)
         if not isinstance(value, Tensor):
             return torch.device("cpu") if isinstance(value, torch.device) else value
         host = recipes.move(value, "cpu").clone(memory_format=torch.contiguous_format)
+        host = host.float() if widen and host.is_floating_point() else host
         originals[id(host)] = host, value
         return host
 
