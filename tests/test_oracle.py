@@ -85,6 +85,11 @@ LEGAL = {
         random(900, 7, 27, low=29, high=31, dtype=BFLOAT, seed=1), random(900, 7, 27, dtype=BFLOAT, seed=2),
         kernel=formulas.scaled_dot_product_attention,
     ),
+    "flash attention's gradient from its rounded result": lambda: verdict(
+        "F.scaled_dot_product_attention", random(4000, 1, 1, 17, dtype=HALF),
+        random(4000, 1, 2, 17, low=-20, high=20, dtype=HALF, seed=1), random(4000, 1, 2, 17, dtype=HALF, seed=2),
+        scale=0.5, gradient=random(4000, 1, 1, 17, dtype=HALF, seed=3),
+    ),
     "wholly masked row": lambda: verdict("torch.softmax", t([-INF, -INF]), dim=0, spoil=lambda got: [t([0, 0])]),
     "mean of nothing": lambda: verdict("torch.mean", t([])),
     "variance of one": lambda: verdict("torch.var", t([1.0])),

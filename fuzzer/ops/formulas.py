@@ -116,6 +116,17 @@ def batch_norm(
     return affine(standardized(x, dims, eps), weight, bias, trailing)
 
 
+def attention_scores(
+    query: Tensor, key: Tensor, attn_mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        return scores.where(attn_mask, -math.inf)
+    return scores if attn_mask is None else scores + attn_mask
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -127,13 +138,4 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
-    if attn_mask is not None:
-        scores = (
-            scores + attn_mask
-            if attn_mask.is_floating_point()
-            else scores.where(attn_mask, -math.inf)
-        )
-    return softmax(scores, -1) @ value
+    return softmax(attention_scores(query, key, attn_mask, is_causal, scale), -1) @ value

@@ -79,3 +79,15 @@ def lower_rank(program: Program) -> Iterator[Program]:
                 shape = step.shape[:axis] + step.shape[axis + 1 :]
                 smaller = edits.with_step(smaller, replace(step, shape=shape))
         yield edits.with_steps(smaller, smaller.steps)
+
+
+def higher_rank(program: Program) -> Iterator[Program]:
+    """For a lone call: its operands of the highest rank, with a new first axis."""
+    inputs, calls = program.inputs(), program.calls()
+    if len(calls) == 1 and inputs and not any(step.fixed_values for step in inputs):
+        rank, dim = max(len(step.shape) for step in inputs), calls[0].kwargs.get("dim", -1)
+        if isinstance(dim, int) and dim < 0 and not calls[0].tiles and not calls[0].backward:
+            for step in inputs:
+                if len(step.shape) == rank:
+                    program = edits.with_step(program, replace(step, shape=(2, *step.shape)))
+            yield program

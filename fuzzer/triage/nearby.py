@@ -19,7 +19,7 @@ from fuzzer.program.steps import (
     Values,
     plain_values,
 )
-from fuzzer.triage.changes import lower_rank, other_arguments
+from fuzzer.triage.changes import higher_rank, lower_rank, other_arguments
 from fuzzer.triage.transplant import transplants
 
 _LARGEST = 60000.0  # Every float type holds it.
@@ -62,6 +62,7 @@ def other_calls(program: Program, name: str) -> Iterator[Program]:
         for other in other_arguments(call, rank):
             yield edits.with_step(program, other)
         yield from lower_rank(program)
+        yield from higher_rank(program)
 
 
 def unusual_inputs(program: Program) -> list[Input]:

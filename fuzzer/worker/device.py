@@ -24,9 +24,9 @@ class Device:
         with warnings.catch_warnings():
             # torch explains a missing driver in a warning, and then raises something vaguer.
             warnings.filterwarnings("error", "(CUDA|XPU) initialization")
-            if self.torch.index is not None:
-                self._optional("set_device", self.torch)
             torch.zeros(1).to(self.torch).cpu()  # Transfers need no kernel, which may be missing.
+        if self.torch.index is not None:
+            self._optional("set_device", self.torch)
         self.flags = read_flags()
 
     def synchronize(self) -> None:

@@ -78,6 +78,17 @@ class Rounding(Interceptor):
         return phase.sin_().sign_()
 
 
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """The formula, with the error of a backward pass that reads the rounded output."""
+    result = formulas.scaled_dot_product_attention(query, key, value, **options)
+    if options.get("enable_gqa"):
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    masking = options.get("attn_mask"), options.get("is_causal", False), options.get("scale")
+    total = formulas.attention_scores(query, key, *masking).logsumexp(-1, keepdim=True)
+    rounding_error = result.detach() * 1 - result.detach()  # Zero, unless `Rounding` is on.
+    return result + rounding_error * (total - total.detach())
+
+
 class Reference:
     """Computes on contiguous copies, because the CPU has layout bugs in float64 too."""
 
@@ -112,10 +123,10 @@ class Reference:
             return exact if rounding.coherent else rounding.shake(exact)
 
         rounding.coherent = trial % 3 == 1
-        if trial % 3 == 2 and self.gradient is not None and self.by_formula and not self.op.unfused:
+        if trial % 3 == 2 and self.gradient is not None and self.by_formula:
             # A fused backward pass starts from the rounded result, which the formula's does not.
             with contextlib.suppress(RuntimeError):
-                fused = resolve_for_host(self.call.op)
+                fused = _flash_attention if self.op.unfused else resolve_for_host(self.call.op)
                 moved = self.rerun(prepare, fused, rounding)[index]
                 return (moved - self.rerun(recipes.exact, fused)[index]).abs_()
         return (self.rerun(prepare, mode=rounding)[index] - self.expected[index]).abs_()
