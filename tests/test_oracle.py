@@ -102,6 +102,9 @@ LEGAL = {
     "layer_norm backward over equal values": lambda: verdict(
         "F.layer_norm", t([[9000.0]], BFLOAT), (1,), gradient=t([[0.4]], BFLOAT), spoil=lambda got: [got[0] + 3e-5]
     ),
+    "layer_norm of one huge value": lambda: verdict(
+        "F.layer_norm", t([4e8], BFLOAT), (1,), spoil=lambda got: [got[0] * 0 + 808]
+    ),
     "batch_norm of offset data": lambda: verdict(
         "F.batch_norm", random(2, 9, low=29, high=31, dtype=BFLOAT), None, None, training=True
     ),

@@ -155,7 +155,7 @@ class _Rounded:
         wrong &= self.got.isfinite() | (8 * scale < self.largest)
         if wrong.any():
             wrong &= error > 2 * self._amplified_shift()
-        if self.reference.is_norm_backward:
+        if self.reference.is_norm:
             wrong &= ~self.reference.unsteady(rounding, wrong.shape)
         if not wrong.any() or self._may_overflow(rounding) or self._cpu_errs_too(error, wrong):
             return "inconclusive"

@@ -132,8 +132,8 @@ class Reference:
         return (self.rerun(prepare, mode=rounding)[index] - self.expected[index]).abs_()
 
     @property
-    def is_norm_backward(self) -> bool:
-        return self.gradient is not None and self.op.widens and self.op.reach == "whole"
+    def is_norm(self) -> bool:
+        return self.op.widens and self.op.reach == "whole"
 
     def unsteady(self, rounding: Rounding, shape: torch.Size) -> Tensor:
         """Where rounding decides even the forward result, as in a norm of equal values."""
