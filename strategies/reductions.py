@@ -39,6 +39,11 @@ def extreme(b: Builder, op: str) -> Tensor:
     return reduce(b, op, 1)
 
 
+@strategy("Tensor.max Tensor.min", family="reductions", dtypes=NUMBERS, nonfinite=True)
+def overall_extreme(b: Builder, op: str) -> Tensor:
+    return b.call(op, b.subject(least=1), result=())
+
+
 @strategy("torch.logsumexp torch.nansum", family="reductions")
 def other_sum(b: Builder, op: str) -> Tensor:
     return reduce(b, op, 1)

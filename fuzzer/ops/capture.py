@@ -56,6 +56,8 @@ def op_name(function: Any) -> str:
 def capture(function: Any, args: Any, kwargs: dict[str, Any], mixed_devices: bool) -> RecordedCall:
     """`mixed_devices`: the script uses a GPU, so a tensor on the CPU is there on purpose."""
     op, tensors = op_name(function), list[Tensor]()
+    if op in ("torch.max", "torch.min") and len(args) == 1 and not kwargs:
+        op = op.replace("torch", "Tensor")  # The table's name for the form without indices.
 
     def encode(value: Any, nested: bool = False) -> Any:
         if isinstance(value, Tensor):
@@ -113,8 +115,6 @@ def _normalized(op: str, function: Any, args: list[Any], kwargs: dict[str, Any])
         args, kwargs = args[:3], dict(zip(_ATTENTION, args[3:])) | kwargs
     if op == "torch.where" and getattr(function, "__qualname__", "").startswith("Tensor"):
         args[:2] = args[1::-1]
-    if op in ("torch.max", "torch.min") and len(args) == 1 and "dim" not in kwargs:
-        raise _Uncovered("it has no dim")
     if OPS[op].picks and "dim" not in kwargs:
         place = 2 if op in ("torch.topk", "torch.kthvalue") else 1
         if len(args) == place + 1 and type(args[-1]) is int:

@@ -64,7 +64,7 @@ _add(
     "Tensor",
     """to contiguous clone view reshape flatten unflatten transpose permute squeeze unsqueeze narrow
     select expand repeat copy_ fill_ zero_ masked_fill masked_fill_ clamp_ relu_ neg_ index_copy_
-    index_fill_ scatter_""",
+    index_fill_ scatter_ max min""",
     exact=True,
 )
 _add(

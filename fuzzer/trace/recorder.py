@@ -24,7 +24,7 @@ MOST_CALLS = 50_000
 _IGNORED = frozenset(
     """__get__ __set__ __len__ __iter__ __bool__ __int__ __float__ __index__ __hash__ __repr__
     __format__ __array__ __deepcopy__ __reduce_ex__ size dim numel stride item tolist numpy
-    element_size data_ptr storage_offset untyped_storage requires_grad_ detach tensor as_tensor
+    element_size data_ptr storage_offset untyped_storage requires_grad_ detach tensor as_tensor asarray
     from_numpy frombuffer empty empty_like new_empty device get_device register_hook view view_as
     transpose permute unsqueeze squeeze expand expand_as t split chunk unbind narrow select""".split()
 )
