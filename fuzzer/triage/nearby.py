@@ -14,6 +14,7 @@ from fuzzer.program.steps import (
     Call,
     Input,
     Program,
+    Ref,
     Step,
     TypeName,
     Values,
@@ -61,8 +62,21 @@ def other_calls(program: Program, name: str) -> Iterator[Program]:
         rank = len(first.shape or ()) if isinstance(first, Input | Call) else 0
         for other in other_arguments(call, rank):
             yield edits.with_step(program, other)
+        yield from _other_gradients(program, call)
         yield from lower_rank(program)
         yield from higher_rank(program)
+
+
+def _other_gradients(program: Program, call: Call) -> Iterator[Program]:
+    floats = (step for step in program.inputs() if (step.dtype or program.dtype) in FLOAT_TYPES)
+    leaves = [
+        ref for step in floats if step.differentiable and (ref := Ref(step.name)) in call.operands()
+    ]
+    for operands in [*((leaf,) for leaf in leaves), tuple(leaves)] if leaves else ():
+        if call.backward:
+            yield edits.with_step(
+                program, replace(call, backward=replace(call.backward, operands=operands))
+            )
 
 
 def unusual_inputs(program: Program) -> list[Input]:
