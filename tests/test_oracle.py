@@ -26,7 +26,7 @@ def random(*shape, low=-2, high=2, dtype=SINGLE, seed=0):
     return recipes.uniform(seed, shape, low, high, dtype)
 
 
-def verdict(op, *args, kernel=None, spoil=None, gradient=None, on=None, **kwargs):
+def verdict(op, *args, kernel=None, spoil=None, gradient=None, on=None, leaf="t0", **kwargs):
     """Judge what `kernel` (the CPU's own by default) gives, after `spoil`."""
     operands = {}
 
@@ -37,7 +37,7 @@ def verdict(op, *args, kernel=None, spoil=None, gradient=None, on=None, **kwargs
         return ref
 
     arguments = tuple(map(encode, args)), {name: encode(arg) for name, arg in kwargs.items()}
-    backward = None if gradient is None else Backward((Ref("t0"),))
+    backward = None if gradient is None else Backward((Ref(leaf),))
     call, program = Call("y", op, *arguments, backward=backward), Program()
     reference = Reference(call, program, operands, by_formula=False)
     leaves = calls.with_leaves(call, operands)
@@ -89,6 +89,10 @@ LEGAL = {
         "F.scaled_dot_product_attention", random(4000, 1, 1, 17, dtype=HALF),
         random(4000, 1, 2, 17, low=-20, high=20, dtype=HALF, seed=1), random(4000, 1, 2, 17, dtype=HALF, seed=2),
         scale=0.5, gradient=random(4000, 1, 1, 17, dtype=HALF, seed=3),
+    ),
+    "flash attention's weights from a rounded log-sum": lambda: verdict(
+        "F.scaled_dot_product_attention", random(1, 1, 40, 2, low=-1e4, high=1e4), random(1, 1, 12, 2, seed=1),
+        random(1, 1, 12, 2, seed=2), gradient=random(1, 1, 40, 2, seed=3), leaf="t2",
     ),
     "wholly masked row": lambda: verdict("torch.softmax", t([-INF, -INF]), dim=0, spoil=lambda got: [t([0, 0])]),
     "mean of nothing": lambda: verdict("torch.mean", t([])),

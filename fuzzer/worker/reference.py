@@ -79,14 +79,18 @@ class Rounding(Interceptor):
 
 
 def _flash_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """The formula, with the error of a backward pass that reads the rounded output."""
+    """The formula, with the errors of a backward pass that reads the rounded output."""
     result = formulas.scaled_dot_product_attention(query, key, value, **options)
     if options.get("enable_gqa"):
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     masking = options.get("attn_mask"), options.get("is_causal", False), options.get("scale")
     total = formulas.attention_scores(query, key, *masking).logsumexp(-1, keepdim=True)
     rounding_error = result.detach() * 1 - result.detach()  # Zero, unless `Rounding` is on.
-    return result + rounding_error * (total - total.detach())
+    # It also rebuilds the weights from their log-sum, which it keeps in float32.
+    drift = (total.detach() * 2.0**-22).abs().clamp(max=50).expm1() * (
+        total.detach() * 1e3
+    ).sin().sign()
+    return result + rounding_error * (total - total.detach()) + drift * (result - result.detach())
 
 
 class Reference:
@@ -128,7 +132,8 @@ class Reference:
             with contextlib.suppress(RuntimeError):
                 fused = _flash_attention if self.op.unfused else resolve_for_host(self.call.op)
                 moved = self.rerun(prepare, fused, rounding)[index]
-                return (moved - self.rerun(recipes.exact, fused)[index]).abs_()
+                start = self.expected if self.op.unfused else self.rerun(recipes.exact, fused)
+                return (moved - start[index]).abs_()
         return (self.rerun(prepare, mode=rounding)[index] - self.expected[index]).abs_()
 
     @property
