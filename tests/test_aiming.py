@@ -128,7 +128,7 @@ def test_a_custom_kernel_replays_only_with_its_file(shell):
 APP = """import os, sys, threading
 os.environ["HSA_ENABLE_SDMA"] = "0"
 import torch
-torch.backends.cudnn.enabled = False
+torch.backends.cudnn.enabled = False; torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Embedding(50, 132), torch.nn.LayerNorm(132), torch.nn.Linear(132, 7))
 tokens = torch.tensor([[1, 49, 7]])
 for _ in range(int(sys.argv[1])):

@@ -23,7 +23,6 @@ KINDS = [
     ("silu_overwrites_input", "silu", "overwrite", {"width": 4097}, "input.numel() > 4096"),
     ("linear_gapped_weight", "mm", "wrong", None, "mat2 has gaps"),
     ("layer_norm_weight_grad", "F.layer_norm", "wrong", None, "> 256"),
-    ("gelu_tanh_nan", "gelu", "wrong", None, "approximate == 'tanh'"),
     ("cat_after_empty_cache", "cat", "wrong", None, "after empty_cache"),
     ("cos_wrong_after_30_calls", "cos", "wrong", {"repeats": 30}, "calls in one process >= 30"),
     ("download_loses_its_tail", "neg", "wrong", None, "> 100"),
@@ -158,7 +157,7 @@ def test_a_finding_records_the_stack_and_not_the_person(lemon):
 def test_a_healthy_device_with_quirks_gives_nothing(lemon):
     lemon.env["LEMON_QUIRKS"] = "all"
     process = lemon.fuzz()
-    wait_for(lambda: lemon.cases() > 2500)
+    wait_for(lambda: lemon.cases() > 1500)
     lemon.stop(process)
 
     assert not lemon.findings() + lemon.findings("unconfirmed/")

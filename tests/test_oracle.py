@@ -123,6 +123,10 @@ LEGAL = {
     "a saturated gate": lambda: verdict("F.glu", t([90, 11], HALF), gradient=t([1], HALF)),
     "a subnormal mean": lambda: verdict("F.instance_norm", random(9, 9, 2, low=0, high=2e-5, dtype=HALF)),
     "a rounded step": lambda: verdict("torch.linspace", -1, 1, 33330, dtype=DType("float16"), device=HOST),
+    "a bag's gradient summed in half": lambda: verdict(
+        "F.embedding_bag", recipes.integers(0, (10, 513), 0, 3, torch.int64), random(3, 15, dtype=HALF),
+        gradient=torch.full((10, 15), 0.57, dtype=HALF), leaf="t1",
+    ),
     "denormals flush": lambda: verdict("torch.exp", t([-95.0]), spoil=lambda got: [got[0] * 0]),
     "split sums in half": lambda: verdict(
         "torch.mm", random(8, 512, dtype=BFLOAT), random(512, 8, dtype=BFLOAT, seed=1),

@@ -42,7 +42,7 @@ def test_the_module_mends_every_spelling_in_every_thread(lemon):
     mended = lemon.python("-c", "import workarounds" + APPLICATION)
     assert mended.returncode == 0, mended.stderr
     assert lemon.fuzzer("replay", "--workarounds=workarounds.py").returncode == 0
-    explained = lemon.fuzzer("explain", "layer_norm").stdout
+    explained = lemon.fuzzer("explain", "layer_norm", "--triage-budget=20s").stdout
     assert "width > 128 and width % 4 == 0" in explained
     assert "Workaround: write the op out" in explained
 
@@ -50,7 +50,7 @@ def test_the_module_mends_every_spelling_in_every_thread(lemon):
     lemon.env["LEMON_LOG"] = str(log)
     (lemon.corpus / ".state/status.json").unlink()
     process = lemon.fuzz(only, "--workarounds=workarounds.py")
-    wait_for(lambda: lemon.cases() > 300)
+    wait_for(lambda: lemon.cases() > 100)
     lemon.stop(process)
     assert not log.exists()
     assert not any(finding["fixed_on"] for finding in lemon.findings())

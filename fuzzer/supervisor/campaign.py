@@ -193,7 +193,8 @@ class Campaign:
             step, looked = time.monotonic() - looked, time.monotonic()
             if self._shared:
                 status.elapsed += step
-                if status.elapsed >= status.duration:
+                # A very short run still waits a while for its first case.
+                if status.elapsed >= status.duration + (0 if status.tally.cases else 60):
                     self._shared.fuzzing.clear()
                     if status.elapsed > status.duration + grace or not any(
                         lanes.docket.backlog() for lanes in self.lanes

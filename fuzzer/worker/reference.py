@@ -151,6 +151,8 @@ class Reference:
 
     def most_terms(self) -> float:
         """For a scatter, which is linear: how many values land on the busiest element."""
+        if self.op.totals:  # A mean of ones would hide the count.
+            return max(t.numel() for t in self.operands.values() if not t.is_floating_point())
 
         def ones(tensor: Tensor) -> Tensor:
             plain = recipes.exact(tensor)
