@@ -128,7 +128,7 @@ def test_a_custom_kernel_replays_only_with_its_file(shell):
 APP = """import os, sys, threading
 os.environ["HSA_ENABLE_SDMA"] = "0"
 import torch
-torch.backends.cudnn.enabled = False; torch.manual_seed(0)
+torch.backends.cudnn.enabled = False
 model = torch.nn.Sequential(torch.nn.Embedding(50, 132), torch.nn.LayerNorm(132), torch.nn.Linear(132, 7))
 tokens = torch.tensor([[1, 49, 7]])
 for _ in range(int(sys.argv[1])):
@@ -147,7 +147,7 @@ def test_a_cpu_trace_finds_a_gpus_fault(lemon):
     for repeats in 2, 100:
         done = lemon.fuzzer("trace", "--", sys.executable, "app.py", repeats)
         assert (done.returncode, done.stdout) == (7, "done\n")
-        sizes.append((lemon.folder / "model.trace").stat().st_size)
+        sizes.append(len(file.read(lemon.folder / "model.trace").calls))
     trace = file.read(lemon.folder / "model.trace")
     assert sizes[0] == sizes[1]
     assert len(trace.recent) == 200

@@ -82,7 +82,7 @@ def test_two_faults_in_one_op_are_two_and_later_runs_track_them(lemon):
     only = "--only=F.softmax", "--dtype=fp32,bf16"
     lemon.fuzz_until(lemon.having("rule", 2), *only)
     band, abort = sorted(lemon.findings(), key=lambda finding: "crash" in finding["id"])
-    assert "bfloat16 and width > 256 and width <= 384" in band["rule"]["text"]
+    assert [c["values"] for c in band["rule"]["conditions"]] == [["bfloat16"], [256], [384]]
 
     lemon.plant("softmax_wide_abort")
     lemon.fuzz_until(lambda: lemon.having("fixed_on")() and "still there" in lemon.output, *only)

@@ -49,7 +49,9 @@ def _transplanted(program: Program, relative: Program) -> Program:
         for dim, given in zip(step.shape[::-1], twin.shape[::-1] if twin else ()):
             if isinstance(dim, Size):
                 sizes.setdefault(dim.text, value_of(given, program.sizes))
-        steps.append(_like(step, twin if new.op == old.op else oddest, program, seed=place))
+        steps.append(
+            _like(step, twin if new.op == old.op else oddest, program, place, new.op == old.op)
+        )
     if all(
         isinstance(old_dim, Size) and old_dim.text in relative.sizes for old_dim in _dims(program)
     ):
@@ -74,10 +76,14 @@ def _dims(program: Program) -> list[int | Size]:
     return [dim for step in program.inputs() for dim in step.shape]
 
 
-def _like(step: Input, twin: Input | None, program: Program, seed: int) -> Input:
+def _like(step: Input, twin: Input | None, program: Program, seed: int, same_op: bool) -> Input:
     values = step.values if step.fixed_values else plain_values(step.dtype or program.dtype)
     if twin and not step.fixed_values and not twin.fixed_values and twin.dtype == step.dtype:
         values = twin.values
     overlaps = step.written and twin and twin.layout.expanded is not None
     layout = twin.layout if twin and not overlaps else PLAIN
-    return replace(step, values=replace(values, seed=seed), layout=layout)
+    return replace(
+        step,
+        values=replace(values, seed=twin.values.seed if twin and same_op else seed),
+        layout=layout,
+    )

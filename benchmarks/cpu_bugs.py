@@ -1,0 +1,115 @@
+"""Proves each bug that the fuzzer found in torch 2.13's CPU kernels, without the fuzzer.
+
+Each function gives the kernel's answer and the formula's, written out in float64. The script prints
+the gap as a share of the formula's largest value, and exits 1 if one is small enough to be rounding.
+"""
+
+import math
+import subprocess
+import sys
+
+import torch
+import torch.nn.functional as F
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+LAST = torch.channels_last
+
+
+def standardized(x, dims):
+    centred = x - x.mean(dims, keepdim=True)
+    return centred / (centred.square().mean(dims, keepdim=True) + 1e-5).sqrt()
+
+
+def gradient(function, x, outer):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(function(x), x, outer)[0]
+
+
+def batch_norm_gradient_with_a_strided_weight():
+    x, weight, outer = torch.randn(8, 2), torch.tensor([1.0, 7, 2, 7])[::2], torch.randn(8, 2)
+    got = gradient(lambda x: F.batch_norm(x, None, None, weight, training=True), x, outer)
+    return got, gradient(lambda x: standardized(x, 0) * weight, x.double(), outer.double())
+
+
+def instance_norm_gradient_from_a_channels_last_gradient():
+    x, outer = (
+        torch.randn(1, 2, 1, 8),
+        torch.randn(1, 1, 8, 2).as_strided((1, 2, 1, 8), (16, 1, 16, 2)),
+    )
+    expected = gradient(lambda x: standardized(x, (2, 3)), x.double(), outer.double())
+    return gradient(F.instance_norm, x, outer), expected
+
+
+def group_norm_of_offset_channels_last_input():
+    x = (torch.rand(1, 2, 4, 4) + 3000).contiguous(memory_format=LAST)
+    return F.group_norm(x, 1), standardized(x.double(), (1, 2, 3))
+
+
+def layer_norm_bias_gradient_sums_in_half():
+    x, ones = torch.randn(4096, 2).bfloat16(), torch.ones(4096, 2).bfloat16()
+    return gradient(
+        lambda bias: F.layer_norm(x, (2,), ones[0], bias), ones[0], ones
+    ), ones.double().sum(0)
+
+
+def conv2d_with_one_channel_and_channels_last_strides():
+    x, weight = torch.randn(100).as_strided((2, 1, 25, 2), (50, 1, 2, 1)), torch.randn(1, 1, 1, 2)
+    return F.conv2d(x, weight, stride=(1, 3)), (x.double() * weight).sum(-1, keepdim=True)
+
+
+def causal_attention_with_a_scale_that_is_not_positive():
+    query, key, value = torch.randn(3, 1, 1, 2, 4)
+    weights = (query.double() @ key.double().mT * -0.5).exp().tril()
+    expected = weights / weights.sum(-1, keepdim=True) @ value.double()
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=-0.5), expected
+
+
+def log_softmax_of_a_wide_half_row():
+    return torch.zeros(70000).half().log_softmax(0), torch.full((70000,), -math.log(70000))
+
+
+def median_along_an_expanded_axis():
+    return torch.tensor([1234.5]).expand(5).median(0).values, torch.tensor(1234.5)
+
+
+def nansum_over_strided_axes_sums_in_half():
+    x = torch.ones(4096, 4).bfloat16()[:, :2]
+    return x.nansum((0, 1)), torch.tensor(8192.0)
+
+
+def adaptive_avg_pool3d_sums_in_half():
+    return F.adaptive_avg_pool3d(torch.ones(1, 1, 1, 8192).bfloat16(), (1, 1, 2)), torch.ones(
+        1, 1, 1, 2
+    )
+
+
+def nll_loss_gradient_of_channels_last_input():
+    x, target = torch.randn(1, 2, 1, 2).contiguous(memory_format=LAST), torch.tensor([[[0, 1]]])
+    expected = -F.one_hot(target).movedim(-1, 1) / 2
+    return gradient(lambda x: F.nll_loss(x, target), x, None), expected
+
+
+def group_norm_weight_gradient_of_channels_last_input():
+    x, outer = torch.randn(1, 2, 2, 2).contiguous(memory_format=LAST), torch.randn(1, 2, 2, 2)
+    expected = (standardized(x.double(), (1, 2, 3)) * outer).sum((0, 2, 3))
+    return gradient(lambda weight: F.group_norm(x, 1, weight), torch.ones(2), outer), expected
+
+
+BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
+
+if __name__ == "__main__" and sys.argv[1:]:
+    got, expected = globals()[sys.argv[1]]()
+    print(f"{(got.double() - expected).abs().max() / expected.abs().max():.3g}")
+elif __name__ == "__main__":
+    unproved = 0
+    for name in BUGS:  # Each in a process of its own, since one is a segfault.
+        done = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True)
+        died = (
+            f"signal {-done.returncode}"
+            if done.returncode < 0
+            else done.stderr.strip().split("\n")[-1]
+        )
+        unproved += not done.returncode and float(done.stdout) < 0.05
+        print(f"{name:56} {died if done.returncode else 'off by ' + done.stdout.strip()}")
+    sys.exit(unproved > 0)
