@@ -146,7 +146,7 @@ class Campaign:
         self.status.stacks = [bench.stack for bench in benches]
         for number, bench in enumerate(benches):
             lanes = Lanes(bench, self._make_schedule(self.status.seed + number), shared, number)
-            lanes.docket.inherit(owns_leftovers=number == 0)
+            lanes.docket.inherit()
             self.status.ops = lanes.schedule.ops()
             self.lanes.append(lanes)
             if bench.stack.automatic_cpu:

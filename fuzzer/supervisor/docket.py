@@ -62,18 +62,23 @@ class Docket:
         self._lock = records.lock
         self._changed = threading.Condition(self._lock)
 
-    def inherit(self, owns_leftovers: bool) -> None:
+    def inherit(self) -> None:
         """What earlier runs found, or left unfinished."""
         for entry in self._records.all("confirmed"):
             self._add(
                 Job(Urgency.RECHECK, entry, "rechecking", partial(self._recheck, entry=entry))
             )
-        for entry in self._records.all("pending") if owns_leftovers else ():
+        for entry in self._own("pending"):
             self._add(
                 Job(Urgency.SUSPECT, entry, "confirming", partial(self._investigate, entry=entry))
             )
-        for entry in self._records.all("unconfirmed") if owns_leftovers else ():
+        for entry in self._own("unconfirmed"):
             self._persist_later(entry)
+
+    def _own(self, status: str) -> list[Entry]:
+        """That a suspect does not recur on another device would say nothing."""
+        entries = self._records.all(status)
+        return [entry for entry in entries if entry.case.stack.device == self._bench.stack.device]
 
     def report(
         self,
