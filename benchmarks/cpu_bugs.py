@@ -96,6 +96,27 @@ def group_norm_weight_gradient_of_channels_last_input():
     return gradient(lambda weight: F.group_norm(x, 1, weight), torch.ones(2), outer), expected
 
 
+def attention_with_an_expanded_query():
+    query = torch.randn(2).as_strided((1, 1, 2, 2), (2, 1, 0, 1))
+    key, value = torch.randn(2, 1, 1, 1, 2)
+    return F.scaled_dot_product_attention(query, key, value), value.expand(1, 1, 2, 2)
+
+
+def antialiased_resize_of_one_column():
+    """The weights sum to one, so the flat ends of a step keep their values."""
+    x = torch.tensor([0.0] * 4 + [1] * 4).view(1, 1, 8, 1).repeat(1, 2, 1, 1)
+    got = F.interpolate(x, size=(16, 1), mode="bicubic", antialias=True)
+    return got[..., [0, -1], :], x[..., [0, -1], :]
+
+
+def conv3d_of_long_bfloat16_channels_last_input():
+    x = torch.ones(49155).bfloat16().as_strided((1, 1, 1, 16385, 3), (49155, 1, 49155, 3, 1))
+    weight, outer = torch.ones(1, 1, 1, 1, 3).bfloat16(), torch.ones(1, 1, 1, 8193, 3).bfloat16()
+    options = {"stride": (1, 2, 1), "padding": (0, 0, 1), "dilation": (1, 2, 1)}
+    got = F.conv3d(x, weight, weight.new_zeros(1), **options)
+    return got, outer * torch.tensor([2, 3, 2])
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:

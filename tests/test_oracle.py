@@ -207,6 +207,18 @@ def test_tf32_is_legal_only_where_it_is_on(allowed, expected):
     assert verdict("F.linear", *operands, kernel=kernel, on=device) == expected
 
 
+def test_a_gpu_is_not_blamed_for_the_references_own_bug():
+    """Torch 2.13's contiguous kernel repeats the first row of a one-column image."""
+
+    def kernel(x, **options):
+        return F.interpolate(x.repeat(1, 1, 1, 2), **options | {"size": (4, 2)})[..., :1]
+
+    gpu, options = Device("cpu"), {"size": (4, 1), "mode": "bicubic", "antialias": True}
+    gpu.is_host = False
+
+    assert verdict("F.interpolate", random(1, 2, 8, 1), kernel=kernel, on=gpu, **options) != "wrong"
+
+
 def test_inputs_are_the_same_on_every_torch_and_cpu():
     made = [recipes.uniform(7, (70000,), -2, 2, dtype) for dtype in (SINGLE, HALF, BFLOAT)]
     made += [

@@ -1,5 +1,6 @@
 """Decides whether a result is right, wrong, or too close to call. See docs/oracle.md."""
 
+import contextlib
 import math
 import time
 from typing import Literal
@@ -214,11 +215,12 @@ class _Rounded:
         is_own_kernel = self.device.is_host and not is_custom(self.reference.call.op)
         if is_own_kernel or self.reference.op.formula:
             return False
-        try:
-            own = self.reference.at_working_precision()[self.index].double()
-        except RuntimeError:  # The CPU lacks this dtype, or the mixture that autocast allows.
-            return False
-        return bool((error <= 4 * self._error(own))[wrong].all())
+        for second_opinion in self.reference.at_working_precision, self.reference.in_channels_last:
+            with contextlib.suppress(RuntimeError):  # The CPU lacks some dtypes and mixtures.
+                own = second_opinion()[self.index].double()
+                if (error <= 4 * self._error(own))[wrong].all():
+                    return True
+        return False
 
     def _mismatch(self, error: Tensor, allowed: Tensor, wrong: Tensor) -> Mismatch:
         expected = self.expected

@@ -169,6 +169,15 @@ class Reference:
         leaves, results = self._forward(plain, resolve_for_host(self.call.op), widen=False)
         return self._finish(leaves, results, plain)
 
+    def in_channels_last(self) -> list[Tensor]:
+        """The CPU's other kernels for images. Sometimes it is the contiguous one that is wrong."""
+
+        def relaid(tensor: Tensor) -> Tensor:
+            layout = torch.channels_last if tensor.dim() == 4 else torch.contiguous_format
+            return recipes.exact(tensor).clone(memory_format=layout)
+
+        return self.rerun(relaid)
+
     def largest_operand(self) -> float:
         sizes = (
             t.double().abs().nan_to_num(0, 0).max() for t in self.operands.values() if t.numel()
