@@ -36,6 +36,9 @@ def render(entries: Sequence[Entry], status: Status | None, damaged: Sequence[st
     confirmed = [entry for entry in entries if entry.finding.status == "confirmed"]
     coverage = status.tally.coverage if status else {}
     used = {dtype for row in coverage.values() for dtype in row}
+    failing = {
+        op for op, row in coverage.items() if any("failed" in c.verdicts for c in row.values())
+    }
     broken = [entry for entry in confirmed if not entry.finding.fixed_on]
     return environment.get_template("page.html").render(
         status=status,
@@ -44,7 +47,10 @@ def render(entries: Sequence[Entry], status: Status | None, damaged: Sequence[st
         unsure=[entry for entry in entries if entry.finding.status != "confirmed"],
         damaged=damaged,
         dtypes=[dtype for dtype in get_args(TypeName) if dtype in used],
-        ops=sorted({*coverage, *(status.ops if status else ())}, key=short_name),
+        ops=sorted(
+            {*coverage, *(status.ops if status else ())},
+            key=lambda op: (op not in failing, short_name(op)),
+        ),
         cell=lambda op, dtype: _cell(coverage.get(op, {}).get(dtype)),
         facts=lambda entry: markdown.facts(entry) | markdown.stack_facts(entry),
         script=lambda entry: repro.render(entry.case, entry.finding),

@@ -88,7 +88,7 @@ def evidence(fresh: Sequence[Point], points: Sequence[Point]) -> str:
     tested = (
         f"then held on {len(fresh)} fresh ones ({inside} failing, {len(fresh) - inside} passing)"
         if fresh
-        else "with no budget left for fresh ones"
+        else "and not yet tested on fresh ones (`fuzzer explain` does that)"
     )
     return f"Fitted to {len(points) - len(fresh)} cases, {tested}. Tried: {ranges or 'one size'}."
 
