@@ -43,7 +43,7 @@ def other_arguments(call: Call, rank: int) -> Iterator[Call]:
         elif name == "dim" and isinstance(value, int):
             others = [axis for axis in range(rank) if axis != value % max(rank, 1)]
         elif isinstance(value, float) and name not in ("eps", "scale_factor"):
-            others = [value * 2, -value] if name == "scale" else [value / 2]
+            others = [value * 2, -value, 0.5, -0.5] if name == "scale" else [value / 2]
         for other in others:
             yield _with(call, call.args, call.kwargs | {name: other})
 

@@ -1,6 +1,7 @@
 """Tries substitutes and switches, cheapest first, until one makes the fault go away."""
 
 import contextlib
+import functools
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from fuzzer.program import edits
-from fuzzer.program.outcomes import Avoid, Outcome, Site
+from fuzzer.program.outcomes import Avoid, Outcome, Request, Site
 from fuzzer.program.remedies import FLAG_REMEDIES, SWITCH_REMEDIES, Remedy, Workaround
 from fuzzer.program.steps import Program
 from fuzzer.triage.nearby import Neighbourhood
@@ -95,24 +96,43 @@ class Search:
                 "unsupported",
             ):
                 return None
-        near = Neighbourhood(self.culprit.program, self.relatives, random.Random(1))
-        focus, rule = replace(self.site.focus, only=None, ordinal=None), self.remedy.rule
+        inside = self._inside
         passed, started = 0, time.monotonic()
-        for _ in range(_MOST_DRAWS):
-            hurried = (
+        self._deadline = max(self._deadline, started + self.budget.seconds / 2)
+        for program in inside:
+            if (
                 passed >= _LEAST_FRESH_CASES
                 and time.monotonic() - started > self.budget.seconds / 10
-            )
-            if passed == _FRESH_CASES or hurried:
+            ):
                 break
-            if not self.runner.fits(program := near.draw()):
-                continue
-            outcome = self._run(program, remedies, focus=focus, avoid=self.avoid)
-            if any(k.name == rule.kernel and rule.holds(k.features) for k in outcome.kernels):
-                if outcome.failure:
-                    return None
-                passed += outcome.verdict == "passed"
+            outcome = self._run(program, remedies, avoid=self.avoid)
+            if outcome.failure:
+                return None
+            passed += outcome.verdict == "passed"
         return passed if passed >= _LEAST_FRESH_CASES else None
+
+    @functools.cached_property
+    def _inside(self) -> list[Program]:
+        """Fresh cases inside the rule. Steering tells which they are, without provoking the fault.
+
+        It must be asked with no workaround on, since another backend launches other kernels.
+        """
+        near = Neighbourhood(self.culprit.program, self.relatives, random.Random(1))
+        avoid = (Avoid(self.remedy.finding, self.remedy.rule, fatal=True, ops=None), *self.avoid)
+        found: list[Program] = []
+        started = time.monotonic()
+        for _ in range(_MOST_DRAWS):
+            hurried = time.monotonic() - started > self.budget.seconds / 10
+            if len(found) >= (2 * _LEAST_FRESH_CASES if hurried else _FRESH_CASES):
+                break
+            if self.runner.fits(program := near.draw()):
+                request = Request(program, judge=False, avoid=avoid)
+                outcome = self.runner.run(
+                    request, fresh=program.has_loop(), wait=wait_for(self.culprit.failure)
+                )
+                if outcome.verdict == "avoided" and outcome.reason == self.remedy.finding:
+                    found.append(program)
+        return found
 
     def _run(self, program: Program, remedies: tuple[Remedy, ...], **options: object) -> Outcome:
         if time.monotonic() > self._deadline or self.runner.takedowns >= self.budget.takedowns:
