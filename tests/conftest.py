@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+torch.set_num_threads(1)  # Tests run side by side, and waiting threads spin.
 TESTS = Path(__file__).parent
 HAS_LEMON = torch.__version__ >= "2.13" and sys.platform == "linux"
 
@@ -39,6 +40,7 @@ class Shell:
         self.folder, self.corpus, self.started = folder, folder / "corpus", []
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("LEMON_")}
         self.env.pop("PYTHONPATH", None)
+        self.env["OMP_NUM_THREADS"] = "1"
 
     def plant(self, *faults, **env):
         self.env |= {"LEMON_FAULTS": ",".join(faults), **env}

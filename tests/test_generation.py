@@ -140,7 +140,7 @@ def test_real_workloads_are_within_reach(name, wanted):
 def test_giants_pass_two_to_the_32_only_where_they_fit():
     giants = list(sized(next(one for one in STRATEGIES if one.giant), 2**16, 20))
 
-    assert {program.tiled_elements().bit_length() for program in giants} == {32, 33}
+    assert {program.load().tiled.bit_length() for program in giants} == {32, 33}
     assert all(Room(2**36, 2**36).holds(program) for program in giants)
     assert not any(Room(2**36, 2**31).holds(program) for program in giants)
 

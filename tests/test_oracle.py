@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fuzzer.ops import formulas, recipes
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.steps import HOST, Backward, Call, DType, Program, Ref
-from fuzzer.worker import calls, oracle
+from fuzzer.worker import calls, checksum, oracle
 from fuzzer.worker.device import Device
 from fuzzer.worker.reference import Reference
 
@@ -228,3 +228,26 @@ def test_inputs_are_the_same_on_every_torch_and_cpu():
     digest = hashlib.sha256(repr([tensor.tolist() for tensor in made]).encode()).hexdigest()
 
     assert digest[:16] == "a911ccf7abbd6841"
+
+
+@pytest.mark.parametrize("dtype", [SINGLE, HALF, BFLOAT])
+@pytest.mark.parametrize("op", ["F.linear", "torch.matmul"])
+def test_the_checksum_passes_a_healthy_product_and_nothing_that_is_a_finding(op, dtype):
+    x, weight = random(40, 300, dtype=dtype), random(203, 300, dtype=dtype, seed=1)
+    tensors = (x, weight, random(203, dtype=dtype, seed=2)) if op == "F.linear" else (x, weight.T)
+    operands = {Ref(f"t{place}"): tensor for place, tensor in enumerate(tensors)}
+    quick, full = (
+        Reference(Call("y", op, tuple(operands), work=work), Program(), operands, False)
+        for work in (checksum.LEAST_WORK, 40 * 300 * 203)
+    )
+    healthy, device = full.expected[0].to(dtype), Device("cpu")
+    assert checksum.applies(quick)
+    assert checksum.agrees(healthy, quick, device)
+
+    for place in (0, 0), (17, 101), (39, 202):
+        for power in range(-20, 3):
+            got = healthy.clone()
+            got[place] += 2.0**power * healthy.float().std()
+            if isinstance(oracle.judge([got], full, device, False), Mismatch):
+                assert not checksum.agrees(got, quick, device)
+        assert isinstance(oracle.judge([got], quick, device, False), Mismatch)

@@ -143,7 +143,7 @@ def test_a_fault_that_takes_the_device_down_is_provoked_three_times(lemon):
 
 def test_a_suspend_is_not_a_hang(monkeypatch):
     watch = stalls.StallWatch(psutil.Process(), stalls.Patience(idle=5, busy=5))
-    position, clock = Position(1, 0, "kernel", False, "y"), time.monotonic()
+    position, clock = Position(1, 0, 0, "kernel", False, "y"), time.monotonic()
     verdicts = []
     for seconds in 0, 8 * 3600, 1, 1, 1, 1, 1, 1, 1, 1:
         clock += seconds

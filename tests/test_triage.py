@@ -9,11 +9,13 @@ from programs import SHAPE, unary
 
 from fuzzer.program.edits import looped
 from fuzzer.program.layouts import PLAIN, Layout
-from fuzzer.program.outcomes import Rate
-from fuzzer.program.rules import Point
+from fuzzer.program.outcomes import Failure, Focus, Rate, Site
+from fuzzer.program.rules import Condition, Kernel, Point, Rule
 from fuzzer.program.steps import Action, Call, Input, Program, Ref, Values
 from fuzzer.triage.fit import fit
+from fuzzer.triage.identity import Fault, same_fault
 from fuzzer.triage.shrink import shrink
+from fuzzer.triage.trial import Culprit
 
 
 @pytest.mark.parametrize("costly", [False, True])
@@ -116,3 +118,37 @@ def test_no_rule_is_claimed_for_noise():
 def test_a_rarer_fault_gets_more_tries():
     assert Rate(24, 24).tries_to_see(0.999) == 1
     assert 1 - (1 - 1e-4) ** Rate(3, 30_000).tries_to_see(0.999) > 0.999
+
+
+def fault(condition, conditions, text=""):
+    failure = Failure("wrong", "y", "torch.softmax", "kernel", "")
+    found = points(condition)
+    site = Site(Kernel("softmax", next(p.features for p in found if p.failed)), Focus("y"))
+    return Fault(Culprit(unary(), failure), site, Rule("softmax", conditions, text=text), found)
+
+
+HALF, WIDE = Condition("x.dtype", "in", ("float16",)), Condition("x.shape[-1]", ">", (384,))
+
+
+def test_corners_of_one_untidy_fault_are_one_fault():
+    def corner(rows):
+        return Condition("x.shape[-2]", "in", rows, modulus=7)
+
+    odd, even = (
+        fault(
+            lambda w, r, d, rows=rows: w > 384 and d == "float16" and r % 7 in rows,
+            (HALF, WIDE, corner(rows)),
+            text,
+        )
+        for rows, text in (((1, 3, 5), ""), ((2, 4, 6), "a rule"))
+    )
+
+    assert same_fault(odd, even)
+
+
+def test_faults_that_share_only_a_dtype_are_two():
+    narrow = Condition("x.shape[-1]", "<=", (128,))
+    first = fault(lambda w, r, d: w > 384 and d == "float16", (HALF, WIDE))
+    second = fault(lambda w, r, d: w <= 128 and d == "float16", (HALF, narrow), "a rule")
+
+    assert not same_fault(first, second)

@@ -1,4 +1,4 @@
-"""What a finding's folder holds. docs/corpus.md describes the format."""
+"""What a finding's folder holds. docs/findings.md describes the format."""
 
 import hashlib
 from dataclasses import dataclass, field

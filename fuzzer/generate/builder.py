@@ -1,5 +1,6 @@
 """What a strategy writes to: it names sizes, tensors and calls, and leaves the numbers to us."""
 
+import functools
 import keyword
 import re
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from fuzzer.ops.table import OPS, may_run
+from fuzzer.program.cost import Meter
 from fuzzer.program.sizes import Dim, Shape, Size, names_in
 from fuzzer.program.steps import (
     Action,
@@ -58,6 +60,10 @@ class Template:
     typical: dict[str, Sequence[int]]
     differentiable: set[str]  # Names of calls.
     nonfinite: bool
+
+    @functools.cached_property
+    def meter(self) -> Meter:
+        return self.program.meter()
 
 
 class Builder:

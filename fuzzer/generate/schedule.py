@@ -41,9 +41,9 @@ class Tier:
 
 
 TIERS = (
-    Tier(5, 12, 0.15, 16, 0.02),
-    Tier(12, 17, 0.27, 12, 0.05),
-    Tier(17, 21, 0.22, 4, 0.4),
+    Tier(5, 12, 0.15, 32, 0.02),
+    Tier(12, 17, 0.27, 24, 0.05),
+    Tier(17, 21, 0.22, 6, 0.4),
     Tier(21, 25, 0.12, 1, 5),
     Tier(25, 27, 0.20, 1, 30, starts_at=10),
     Tier(27, 32, 0.03, 1, 600, starts_at=600),
@@ -123,18 +123,19 @@ class Schedule:
                 templates = [template for template in drawn if template]
                 if ready and templates:
                     template = min(templates, key=lambda one: len(one.program.calls()))
-                    programs = [self._variant(template, tier, room) for _ in range(tier.variants)]
-            batch = Batch(chosen, tier, [program for program in programs if room.holds(program)])
+                    programs = list(self._variants(template, tier, room))
+            batch = Batch(chosen, tier, programs)
             self.charge(batch, tier.longest / 100)  # Or every worker would take the same turn.
             return batch
 
-    def charge(self, batch: Batch, seconds: float) -> None:
+    def charge(self, batch: Batch, seconds: float, cases: int = 1) -> None:
+        seconds = min(seconds, batch.tier.longest * cases)
         with self._lock:
             if batch.strategy is None:
                 return
             account = self._accounts[batch.tier]
-            account.total += min(seconds, batch.tier.longest)
-            account.spent[batch.strategy] += min(seconds, batch.tier.longest)
+            account.total += seconds
+            account.spent[batch.strategy] += seconds
 
     def ops(self) -> list[str]:
         return sorted({one.op for one in self.strategies if may_run(one.op)})
@@ -190,17 +191,24 @@ class Schedule:
             self._templates[chosen] = [t for t in drawn if self._allowed(t.dtypes)]
         return self._templates[chosen].pop() if self._templates.get(chosen) else None
 
-    def _variant(self, template: Template, tier: Tier, room: Room) -> Program:
+    def _variants(self, template: Template, tier: Tier, room: Room) -> Iterator[Program]:
+        dtypes, most = self._allowed(template.dtypes), room.elements()
+        for _ in range(tier.variants):
+            sized = spend(template, self._budget(tier), most, self._rng)
+            load = template.meter.load(sized.sizes)
+            roomy = load.elements < most // 3
+            dtype = variants.pick_dtype(dtypes, self._rng, tier.low >= 25)
+            program = variants.Variant(template, sized, dtype, roomy, self._rng).program()
+            if (roomy and not load.tiled) or room.holds(program):
+                yield program
+
+    def _budget(self, tier: Tier) -> int:
         budget = int(2 ** self._rng.uniform(tier.low, tier.high))
-        if tier.low >= 27:  # Even on a slow device, one case must not outlast the tier's share.
-            budget = min(
-                budget,
-                max(2**tier.low, int(self._accounts[tier].total * _SLOW_ELEMENTS_PER_SECOND)),
-            )
-        program = spend(template, budget, room.elements(), self._rng)
-        roomy = program.elements() < room.elements() // 3
-        dtype = variants.pick_dtype(self._allowed(template.dtypes), self._rng, tier.low >= 25)
-        return variants.Variant(template, program, dtype, roomy, self._rng).program()
+        if tier.low < 27:
+            return budget
+        # Even on a slow device, one case must not outlast the tier's share.
+        affordable = int(self._accounts[tier].total * _SLOW_ELEMENTS_PER_SECOND)
+        return min(budget, max(2**tier.low, affordable))
 
 
 def _is_lone_call(program: Program) -> bool:

@@ -10,6 +10,7 @@ from fuzzer.generate.builder import COUNTS, Template
 from fuzzer.program.steps import Program
 
 _GIANTS = (2**31, 2**32)
+_KINDS = ["tiny"] * 2 + ["any"] * 4 + ["power"] * 3 + ["tile"] * 3 + ["typical"]
 GIANT_SIZE = "elements"  # The name of the size that a `giant` strategy's tiles add up to.
 
 
@@ -22,15 +23,14 @@ def spend(template: Template, budget: int, most_elements: int, rng: random.Rando
     large = budget > 2**21
     odds = (2, 1, 8) if budget > 2**25 else (5, 2, 3) if large else (5, 4, 1)
     style = rng.choices(["lopsided", "balanced", "model"], odds)[0]
-    if (
-        style == "model" and budget < 2**27
-    ):  # A model's weights first, and tokens with what is left.
+    # A model's weights first, and tokens with what is left.
+    if style == "model" and budget < 2**27:
         names.sort(key=lambda name: template.typical[name] is COUNTS)
-    room_binds = budget > most_elements
+    meter = template.meter
 
     def load() -> float:
-        share = program.cost() / budget
-        return max(share, program.elements() / most_elements) if room_binds else share
+        elements, cost, _ = meter.load(sizes)
+        return max(cost / budget, elements / most_elements)
 
     spent = load()
     unbounded = sum(program.limits_of(name)[1] > 64 for name in names)
@@ -63,7 +63,7 @@ def _size(cap: int, typical: Sequence[int], greedy: bool, rng: random.Random) ->
     octaves = math.log2(max(cap, 1))
     near_cap = greedy and rng.random() < 0.45
     size = int(2 ** rng.uniform(max(octaves - 2, 0) if near_cap else 0, octaves + 0.1))
-    kind = rng.choices(["tiny", "any", "power", "tile", "typical"], (2, 4, 3, 3, 1))[0]
+    kind = rng.choice(_KINDS)
     if kind == "tiny" and not near_cap:
         return rng.choice((1, 1, 2, 2, 3, 4, 5, 7, 8))
     if kind == "typical" and typical and not near_cap:

@@ -71,8 +71,9 @@ class Variant:
     ) -> None:
         """`roomy`: there is memory to spare for gaps and gradients."""
         self._template, self._program, self._dtype, self._rng = template, program, dtype, rng
+        self._load = load = template.meter.load(program.sizes)
         self._odd_layouts = rng.choice((0, 0.5, 0.5, 0.8)) if roomy else 0
-        if program.tiled_elements() or (program.cost() > 2**22 and rng.random() < 0.5):
+        if load.tiled or (load.cost > 2**22 and rng.random() < 0.5):
             self._odd_layouts = 0
         self._odd_values = rng.choice((0, 0, 0.6, 0.6))
         calls = program.calls()
@@ -81,7 +82,7 @@ class Variant:
         self._deferred = ordered and not writes and rng.random() < 0.25
         differentiates = roomy and dtype in FLOAT_TYPES and not self._deferred
         self._backward = rng.choice((0, 0, 0.8)) if differentiates else 0
-        if program.cost() > 2**24 and rng.random() < 0.6:  # These would cost several plain cases.
+        if load.cost > 2**24 and rng.random() < 0.6:  # These would cost several plain cases.
             self._backward = self._odd_values = 0
         self._autocast = len(calls) == 1 and dtype == "float32" and rng.random() < 0.12
 
@@ -155,7 +156,7 @@ class Variant:
         dice, shape = self._rng.random(), call.shape or ()
         if dice < 0.03:
             yield Action(f"release_{call.name}", "empty_cache")
-        elif dice < 0.06 and self._program.elements() < 2**22:
+        elif dice < 0.06 and self._load.elements < 2**22:
             neighbour = Input(f"near_{call.name}", shape, values=plain_values(self._dtype))
             yield neighbour
             if self._rng.random() < 0.5:

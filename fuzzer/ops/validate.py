@@ -39,7 +39,7 @@ def validate(program: Program) -> None:
             raise ValueError(f"it repeats more than {MAX_REPEATS} times")
     if reserved := next(filter(keyword.iskeyword, [*defined, *program.sizes]), None):
         raise ValueError(f"the name {reserved} is reserved")
-    if program.elements() + program.tiled_elements() > MAX_ELEMENTS:
+    if program.elements() + program.load().tiled > MAX_ELEMENTS:
         raise ValueError("its tensors have more than 2^40 elements")
 
 

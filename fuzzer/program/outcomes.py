@@ -103,7 +103,7 @@ class SavedTensor(Struct, frozen=True):
     values: list[float | int | bool]  # In row-major order.
 
 
-class Outcome(Struct, frozen=True, tag="outcome", omit_defaults=True):
+class Outcome(Struct, frozen=True, omit_defaults=True):
     verdict: Verdict
     failure: Failure | None = None
     checked: tuple[Checked, ...] = ()
@@ -194,7 +194,8 @@ class Refusal(Struct, frozen=True, tag="refusal"):
     by_device: bool
 
 
-Reply = Outcome | Stack | Launch | Refusal
+# A worker answers a list of requests with the outcomes up to the first that needs attention.
+Reply = list[Outcome] | Stack | Launch | Refusal
 
 
 class WorkerSettings(Struct, frozen=True):

@@ -9,11 +9,12 @@ from typing import NamedTuple, get_args
 from fuzzer.program.outcomes import Phase
 
 _PHASES: tuple[Phase, ...] = get_args(Phase)
-_RECORD = struct.Struct("<QIB?48s")
+_RECORD = struct.Struct("<QIIB?48s")
 
 
 class Position(NamedTuple):
     ticks: int
+    request: int  # Its place in the list that the worker was sent.
     attempt: int
     phase: Phase
     backward: bool
@@ -24,7 +25,7 @@ class Progress:
     def __init__(self, path: Path) -> None:
         with path.open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), _RECORD.size)
-        self.attempt, self.step, self.backward = 0, "", False
+        self.request, self.attempt, self.step, self.backward = 0, 0, "", False
         self.phase: Phase = "start"
         self._ticks = 0
         self.device_seconds = self._entered = 0.0
@@ -41,13 +42,13 @@ class Progress:
             self.device_seconds += now - self._entered
         self._entered = now
         self.phase = phase
-        fields = self._ticks, self.attempt, _PHASES.index(phase), self.backward, self.step.encode()
-        _RECORD.pack_into(self._memory, 0, *fields)
+        place = _PHASES.index(phase), self.backward, self.step.encode()
+        _RECORD.pack_into(self._memory, 0, self._ticks, self.request, self.attempt, *place)
 
     def read(self) -> Position:
-        ticks, attempt, phase, backward, step = _RECORD.unpack_from(self._memory)
+        ticks, request, attempt, phase, backward, step = _RECORD.unpack_from(self._memory)
         name = step.rstrip(b"\0").decode(errors="replace")
-        return Position(ticks, attempt, _PHASES[phase], backward, name)
+        return Position(ticks, request, attempt, _PHASES[phase], backward, name)
 
     def close(self) -> None:
         self._memory.close()

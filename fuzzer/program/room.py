@@ -21,6 +21,7 @@ class Room:
         return max(fits, 2**12)
 
     def holds(self, program: Program) -> bool:
+        load = program.load()
         # Host and device may be the same memory.
-        tiled = program.tiled_elements() * _ITEM_BYTES.get(program.dtype, 8) * 2.2
-        return program.elements() <= self.elements() and tiled <= min(self.host, self.device)
+        tiled = load.tiled * _ITEM_BYTES.get(program.dtype, 8) * 2.2
+        return load.elements <= self.elements() and tiled <= min(self.host, self.device)

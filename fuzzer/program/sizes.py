@@ -73,6 +73,10 @@ def value_of(dim: Dim, sizes: Sizes) -> int:
     return _evaluator(dim.text)(sizes) if isinstance(dim, Size) else dim
 
 
+def evaluator(dim: Dim) -> Callable[[Sizes], int]:
+    return _evaluator(dim.text) if isinstance(dim, Size) else lambda _: dim
+
+
 def shape_of(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
     return tuple(value_of(dim, sizes) for dim in shape)
 

@@ -1,13 +1,13 @@
 """A program: named sizes and a list of steps. It is valid for any sizes within their limits."""
 
-import math
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from fuzzer.program.cost import Demand, Load, Meter
 from fuzzer.program.layouts import PLAIN, Layout
-from fuzzer.program.sizes import Dim, Shape, Size, shape_of, value_of
+from fuzzer.program.sizes import Dim, Shape, Size
 
 TypeName = Literal[
     "float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
@@ -15,8 +15,6 @@ TypeName = Literal[
 FLOAT_TYPES: tuple[TypeName, ...] = ("float32", "float16", "bfloat16", "float64")
 INTEGER_TYPES: tuple[TypeName, ...] = ("int64", "int32", "int16", "int8", "uint8")
 Name = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,47}\Z")]
-MULTIPLY_ADDS_PER_ELEMENT = 64  # They cost the host about as much as checking one element.
-_ELEMENTS_PER_STEP = 1024  # What even an empty step costs, which matters in loops.
 
 
 class Ref(Struct, frozen=True, tag="ref", omit_defaults=True):
@@ -153,43 +151,32 @@ class Program(Struct, frozen=True, omit_defaults=True):
                 parts[-1][1].append(step)
         return [part for part in parts if part[1]]
 
+    def meter(self) -> Meter:
+        segments = [(count, list(map(_demand, steps))) for count, steps in self.segments()]
+        tiled = [
+            (call.tiles, _demand(self.step(ref.name)).shape)
+            for call in self.calls()
+            if call.tiles
+            for ref in call.operands()[:1]
+        ]
+        return Meter(segments, tiled)
+
+    def load(self) -> Load:
+        return self.meter().load(self.sizes)
+
     def elements(self) -> int:
-        """How many elements one pass over the steps makes."""
-        return sum(self._elements(step) for step in self.steps)
+        return self.load().elements
 
     def cost(self) -> int:
-        """The host's effort to check the program, in elements."""
-        total = self.tiled_elements() // 16
-        for count, steps in self.segments():
-            repeats = value_of(count, self.sizes)
-            once = sum(self._elements(step) + self._work(step) for step in steps)
-            total += repeats * once + (repeats - 1) * len(steps) * _ELEMENTS_PER_STEP
-        return total
+        return self.load().cost
 
-    def tiled_elements(self) -> int:
-        """The size of the largest operand that exists only on the device."""
-        return max(
-            (
-                value_of(call.tiles, self.sizes) * self._elements(self.step(ref.name))
-                for call in self.calls()
-                if call.tiles
-                for ref in call.operands()[:1]
-            ),
-            default=0,
-        )
 
-    def _work(self, step: Step) -> int:
-        work = value_of(step.work, self.sizes) if isinstance(step, Call) else 0
-        return work // MULTIPLY_ADDS_PER_ELEMENT
-
-    def _elements(self, step: Step) -> int:
-        if isinstance(step, Action):
-            return value_of(step.elements, self.sizes)
-        if isinstance(step, Loop):
-            return 0
-        # An empty tensor's other axes still cost memory in its gradients and statistics.
-        own = math.prod(n or 1 for n in shape_of(step.shape or (), self.sizes))
-        return own + value_of(step.scratch, self.sizes) if isinstance(step, Call) else own
+def _demand(step: Step) -> Demand:
+    if isinstance(step, Call):
+        return Demand(step.shape or (), step.scratch, step.work)
+    if isinstance(step, Input):
+        return Demand(step.shape)
+    return Demand((step.elements,) if isinstance(step, Action) else ())
 
 
 def op_of(step: Step) -> str:

@@ -15,7 +15,7 @@ from fuzzer.supervisor.cases import case_of, culprit_of, signature
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.runner import Runner
 from fuzzer.triage.confirm import Confirmation, SlowNotHung
-from fuzzer.triage.explain import explain
+from fuzzer.triage.explain import explain, retest
 from fuzzer.triage.locate import locate
 from fuzzer.triage.minimize import minimize
 from fuzzer.triage.trial import Budget, Culprit, OnOther, Spent, Trial, careful, wait_for
@@ -188,6 +188,7 @@ class Casework:
             settled = self.records.is_old(entry) and finding.rule is not None
             finding.rule, entry.points = explanation.rule, explanation.points
             finding.takedowns = self.runner.takedowns
+            untested = False
             # An id that an earlier run settled on never goes away.
             while not settled and (twin := merging.twin_of(self.records, entry)):
                 kept, merged = (
@@ -195,13 +196,25 @@ class Casework:
                     if merging.is_plainer(self.records, entry, twin)
                     else (twin, entry)
                 )
-                merging.absorb(kept, merged)
+                untested |= merging.absorb(kept, merged)
                 self._count(kept, culprit.failure.op, merged)
                 log.info("the same fault", finding=merged.finding.id, same_as=kept.finding.id)
                 entry, settled = kept, self.records.is_old(kept)
             self.records.strikes(entry, self._device)
             self.records.save(entry)
+        if untested:
+            self._retest(entry)
         rule = entry.finding.rule
-        log.info(
-            "rule", finding=entry.finding.id, rule=rule.text if rule and rule.text else "none fits"
-        )
+        log.info("rule", finding=entry.finding.id, rule=(rule and rule.text) or "none fits")
+
+    def _retest(self, entry: Entry) -> None:
+        finding, culprit = entry.finding, culprit_of(entry.case)
+        assert finding.site
+        self.runner.takedowns = finding.takedowns
+        relatives = self.relatives(culprit.failure.op)
+        found = retest(self._trial(culprit, but=[entry]), finding.site, relatives, entry.points)
+        with self.records.lock:
+            finding.rule, entry.points = found.rule, found.points
+            finding.takedowns = self.runner.takedowns
+            self.records.strikes(entry, self._device)
+            self.records.save(entry)

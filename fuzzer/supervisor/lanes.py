@@ -83,12 +83,14 @@ class Lanes:
     def _run_batch(self, lane: int, runner: Runner, avoid: tuple[Avoid, ...]) -> None:
         paused = self.docket.paused_ops() | self._frozen_ops
         batch = self.schedule.next_batch(self.bench.room(), paused)
-        programs = [
-            program
-            for program in batch.programs
-            if not any(call.op in paused for call in program.calls())
-            and not any(program in suspects for suspects in self._frozen)
-        ]
+        programs = batch.programs
+        if paused or self._frozen:
+            programs = [
+                program
+                for program in programs
+                if not any(call.op in paused for call in program.calls())
+                and not any(program in suspects for suspects in self._frozen)
+            ]
         if batch.strategy is None and programs and not self.bench.room(1).holds(programs[0]):
             self._shared.on_given(
                 programs.pop(), Outcome("out of memory", reason="it would not fit")
@@ -98,21 +100,24 @@ class Lanes:
             self._stop.wait(0.001)
             return
         self._record(lane, programs)
-        for program in programs:
+        cost = programs[0].cost() if len(programs) == 1 else 2**batch.tier.high
+        while programs:
             runner.ready()
             history, started = runner.history, time.monotonic()
-            outcome, went_down = runner.run_once(Request(program, avoid=avoid))
-            self.schedule.charge(batch, time.monotonic() - started)
+            outcomes, went_down = runner.run_some([Request(p, avoid=avoid) for p in programs], cost)
+            self.schedule.charge(batch, time.monotonic() - started, len(outcomes))
+            last, program = outcomes[-1], programs[len(outcomes) - 1]
+            programs = programs[len(outcomes) :]
             if went_down and not self.bench.claim_blame():
                 continue
             if batch.strategy is None:
-                self._shared.on_given(program, outcome)
+                self._shared.on_given(program, last)
             with self._shared.tally_lock:
-                self._shared.tally.add(outcome)
-            if outcome.failure:
-                earlier = list(itertools.islice(history, len(history) - 1))
-                self.docket.report(program, outcome.failure, earlier, went_down)
-                if outcome.retire:
+                for outcome in outcomes:
+                    self._shared.tally.add(outcome)
+            if last.failure:
+                self.docket.report(program, last.failure, list(history)[:-1], went_down)
+                if last.retire:
                     return  # Its variants would most likely die the same way.
 
     def _triage(self, hangs: bool) -> None:

@@ -2,11 +2,10 @@
 
 from fuzzer.corpus.finding import Entry
 from fuzzer.program.outcomes import Failure, Site
-from fuzzer.program.rules import Rule
 from fuzzer.program.steps import short_name
 from fuzzer.supervisor.cases import culprit_of
 from fuzzer.supervisor.records import Records
-from fuzzer.triage import wording
+from fuzzer.triage.explain import rule_of
 from fuzzer.triage.identity import Fault, fit_together, same_fault
 
 _MOST_POINTS = 1000
@@ -46,19 +45,18 @@ def is_plainer(records: Records, new: Entry, known: Entry) -> bool:
     return _plainness(new) > _plainness(known) and not records.is_old(known)
 
 
-def absorb(kept: Entry, other: Entry) -> None:
-    """Refit the rule to both findings' points."""
+def absorb(kept: Entry, other: Entry) -> bool:
+    """Refits the rule to both findings' points. Returns whether it now awaits fresh ones."""
     finding = kept.finding
     finding.ops = tuple(dict.fromkeys(finding.ops + other.finding.ops))
     old = finding.rule
     if old is None or other.finding.rule is None or finding.site is None:
-        return
+        return False
     fitted = fit_together(fault_of(kept), fault_of(other))
     kept.points = [*kept.points, *other.points][:_MOST_POINTS]
-    if fitted.conditions != old.conditions or not fitted.exact:
-        text = wording.describe(fitted.conditions, kept.points, culprit_of(kept.case), finding.site)
-        text = wording.with_history(text, old.after) if fitted.exact else ""
-        evidence = wording.evidence((), kept.points)
-        finding.rule = Rule(old.kernel, fitted.conditions, old.after, text, evidence)
-        # A workaround was verified only inside the old rule.
+    if fitted.conditions == old.conditions and fitted.exact:
+        return False
+    finding.rule = rule_of(fitted, culprit_of(kept.case), finding.site, kept.points)
+    if fitted.conditions != old.conditions:  # A workaround was verified only inside the old rule.
         finding.workaround, finding.workarounds_tried = None, False
+    return fitted.exact

@@ -7,7 +7,8 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,9 +121,7 @@ class Worker:
             target=entry.main, args=(theirs, pack(settings), *map(str, self._paths))
         )
         self._handle: psutil.Process | None = None
-        self.slowest = Patience(
-            0, 0
-        )  # The longest that a device call has taken, and then returned.
+        self.slowest = Patience(0, 0)  # The longest device call that did return.
         try:
             self._process.start()
             # By its id: after the forkserver's death, multiprocess can no longer kill it.
@@ -135,34 +134,24 @@ class Worker:
             theirs.close()
 
     def open(self, patience: Patience) -> Stack | Refusal | Outcome:
-        reply = self._receive(Program(), patience)
+        reply = self._receive([Program()], patience)
         assert not isinstance(reply, Launch)
         self.slowest = Patience(0, 0)
         self._take_output()
-        return reply
+        return reply[-1] if isinstance(reply, list) else reply
 
-    def run(self, request: Request, patience: Patience) -> Outcome:
+    def run(self, requests: Sequence[Request], patience: Patience) -> list[Outcome]:
+        """The outcomes of the first few requests. Only the last of them can be a failure."""
         with contextlib.suppress(OSError):  # If it is dead, the reply says how.
-            self._connection.send_bytes(pack(request))
+            self._connection.send_bytes(pack(requests))
+        programs = [request.program for request in requests]
         kernels: list[Kernel] = []
-        while isinstance(reply := self._receive(request.program, patience), Launch):
+        while isinstance(reply := self._receive(programs, patience), Launch):
             kernels.append(reply.kernel)
             del kernels[:-200]
-        assert isinstance(reply, Outcome)
-        outcome = replace(reply, kernels=tuple(kernels)) if kernels else reply
-        output = self._take_output()
-        if not output:
-            return outcome
-        if outcome.failure:
-            return replace(outcome, failure=replace(outcome.failure, stderr=output))
-        if line := messages.telling_line(output):  # Printed, but not raised.
-            step = (request.program.calls() or request.program.steps)[-1]
-            failure = Failure("error", step.name, op_of(step), "synchronize", line, stderr=output)
-            return replace(outcome, verdict="failed", failure=failure, retire=True)
-        if messages.fell_back(output):
-            checked = tuple(replace(one, verdict="cpu fallback") for one in outcome.checked)
-            return replace(outcome, verdict="cpu fallback", checked=checked)
-        return outcome
+        assert isinstance(reply, list)
+        last = replace(reply[-1], kernels=tuple(kernels))
+        return [*reply[:-1], _with_output(last, programs[len(reply) - 1], self._take_output())]
 
     def close(self) -> None:
         """Kills it. A worker that is stuck in the driver may outlast even that."""
@@ -178,25 +167,32 @@ class Worker:
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def _receive(self, program: Program, patience: Patience) -> Reply:
+    def _receive(self, programs: Sequence[Program], patience: Patience) -> Reply:
         watch = None
         try:
             while not self._connection.poll(_POLL_SECONDS):
                 if self._stop.is_set():
                     raise Stopped
                 if self._handle is None or not self._process.is_alive():
-                    return self._death(program)
+                    return self._cut_short(programs, self._death)
                 if os.fstat(self._output.fileno()).st_size > _MOST_OUTPUT_BYTES:
                     self._output.truncate(0)
                 watch = watch or StallWatch(self._handle, patience)
                 if watch.is_stuck(self._progress.read()):
-                    return self._hang(program, watch)
+                    return self._cut_short(programs, partial(self._hang, watch=watch))
             reply: Reply = unpack(self._connection.recv_bytes(), Reply)  # type: ignore[arg-type]
         except (EOFError, OSError, ValueError):
-            return self._death(program)
+            return self._cut_short(programs, self._death)
         if watch:
             self.slowest = self.slowest.covering(watch.longest)
         return reply
+
+    def _cut_short(
+        self, programs: Sequence[Program], ending: Callable[[Program], Outcome]
+    ) -> list[Outcome]:
+        """The programs before the last did not fail, but their counts died with the worker."""
+        place = self._progress.read().request
+        return [*[Outcome("unjudged")] * place, ending(programs[place])]
 
     def _take_output(self, keep: bool = False) -> str:
         size = os.fstat(self._output.fileno()).st_size
@@ -243,3 +239,19 @@ class Worker:
         failure = Failure(symptom, name, op, at.phase, message, at.backward, cause)
         checked = (Checked(op + " backward" * at.backward, program.dtype, "failed"),)
         return Outcome("failed", failure, checked, step=name, tries=at.attempt + 1, retire=True)
+
+
+def _with_output(outcome: Outcome, program: Program, output: str) -> Outcome:
+    """Some drivers only print their errors and fallbacks."""
+    if not output:
+        return outcome
+    if outcome.failure:
+        return replace(outcome, failure=replace(outcome.failure, stderr=output))
+    if line := messages.telling_line(output):
+        step = (program.calls() or program.steps)[-1]
+        failure = Failure("error", step.name, op_of(step), "synchronize", line, stderr=output)
+        return replace(outcome, verdict="failed", failure=failure, retire=True)
+    if messages.fell_back(output):
+        checked = tuple(replace(one, verdict="cpu fallback") for one in outcome.checked)
+        return replace(outcome, verdict="cpu fallback", checked=checked)
+    return outcome

@@ -1,8 +1,9 @@
 """Runs requests on a device through one worker after another."""
 
 import contextlib
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -15,7 +16,8 @@ from fuzzer.supervisor.process import Stopped, Worker
 from fuzzer.supervisor.stalls import Patience
 from fuzzer.triage.trial import Wait
 
-MOST_PROGRAMS = 4000  # A worker's age, and so the longest history that triage replays.
+_MOST_PROGRAMS = 4000  # A worker's age, and the longest history that triage replays.
+_LIFE_PER_OPENING = 50  # It lives longer where replacing it would eat the night.
 _SMALL_COST = 2**18
 
 
@@ -29,16 +31,17 @@ class Runner:
         veteran: bool = False,
     ) -> None:
         self.bench, self._before, self._veteran = bench, before, veteran
-        self.history: deque[Program] = deque(maxlen=MOST_PROGRAMS)
+        self.history: deque[Program] = deque(maxlen=_MOST_PROGRAMS)
         self.takedowns = 0
         self._worker: Worker | None = None
         self._epoch = 0
+        self._young_until = 0.0
         self._avoid: tuple[Avoid, ...] = ()
         self._remedies: tuple[Remedy, ...] = ()
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
-        self.history, self._avoid = deque(maxlen=MOST_PROGRAMS), ()
+        self.history, self._avoid = deque(maxlen=_MOST_PROGRAMS), ()
         if worker:
             worker.close()
 
@@ -48,10 +51,10 @@ class Runner:
     def ready(self) -> None:
         if self._worker and self._epoch != self.bench.epoch:  # A reset kills every context.
             self.close()
-        if self._worker is None and self._remedies:
-            self._worker = self.bench.open_with(self._remedies)
-        elif self._worker is None:
-            self._worker = self.bench.open()
+        if self._worker is None:
+            started, bench = time.monotonic(), self.bench
+            self._worker = bench.open_with(self._remedies) if self._remedies else bench.open()
+            self._young_until = started + _LIFE_PER_OPENING * (time.monotonic() - started)
         self._epoch = self.bench.epoch
 
     def run(
@@ -70,7 +73,7 @@ class Runner:
         outages = 0
         for _ in range(3):
             self._before(request.program)
-            outcome, went_down = self.run_once(request, alone, wait)
+            [outcome], went_down = self.run_some([request], request.program.cost(), alone, wait)
             outages += went_down
             if outages == 2:  # Twice is no coincidence.
                 self.takedowns += 2
@@ -79,41 +82,52 @@ class Runner:
                 break
         return outcome
 
-    def run_once(
-        self, request: Request, alone: bool = False, wait: Wait = "usual"
-    ) -> tuple[Outcome, bool]:
-        """The outcome, and whether the device was down after it."""
+    def run_some(
+        self, requests: Sequence[Request], cost: int, alone: bool = False, wait: Wait = "usual"
+    ) -> tuple[list[Outcome], bool]:
+        """The outcomes of the first few, and whether the device was down after the last of those.
+
+        `cost` is that of the costliest. All must avoid the same faults.
+        """
         if self.bench.launcher.stop.is_set():
             raise Stopped
         self.ready()
-        worker, epoch, cost = self._worker, self._epoch, request.program.cost()
+        worker, epoch = self._worker, self._epoch
         if worker is None:
-            return Outcome("lost", reason="the device does not open with these workarounds"), False
-        if request.avoid is self._avoid:
-            request = replace(request, avoid=None)
-        elif request.avoid is not None:
-            self._avoid = request.avoid
+            return [
+                Outcome("lost", reason="the device does not open with these workarounds")
+            ], False
         # A hang is waited out beside the others, so that it doesn't hold up the night.
         with self.bench.turn(alone) if alone or wait == "usual" else contextlib.nullcontext():
-            outcome = worker.run(request, self._patience(wait, cost))
-        self.history.append(request.program)
-        if cost < _SMALL_COST or wait == "long":
+            outcomes = worker.run(self._abridged(requests), self._patience(wait, cost))
+        self.history.extend(request.program for request in requests[: len(outcomes)])
+        if cost <= _SMALL_COST or wait == "long":
             compiling = Patience(worker.slowest.idle, worker.slowest.busy - _allowance(cost))
             self.bench.slowest_call = self.bench.slowest_call.covering(compiling)
         worker.slowest = Patience(0, 0)
-        if outcome.free_memory is not None:
-            self.bench.free_memory = outcome.free_memory
-        failure = outcome.failure
-        old = len(self.history) == MOST_PROGRAMS and not self._veteran
-        if outcome.retire or old or (failure and failure.symptom == "overwrite"):
+        last, failure = outcomes[-1], outcomes[-1].failure
+        if last.free_memory is not None:
+            self.bench.free_memory = last.free_memory
+        if last.retire or self._is_old() or (failure and failure.symptom == "overwrite"):
             self.close()
         if failure is None:
-            return outcome, False
+            return outcomes, False
         if failure.symptom not in SILENT:
             self._remedies = ()  # A fresh, plain worker is the health check.
             self.ready()
-        failure = scrubbed(failure, self.bench.settings.env)
-        return replace(outcome, failure=failure), self.bench.epoch != epoch
+        outcomes[-1] = replace(last, failure=scrubbed(failure, self.bench.settings.env))
+        return outcomes, self.bench.epoch != epoch
+
+    def _abridged(self, requests: Sequence[Request]) -> list[Request]:
+        """The worker remembers what to avoid."""
+        abridged = [replace(request, avoid=None) for request in requests]
+        if (avoid := requests[0].avoid) is not None and avoid is not self._avoid:
+            abridged[0], self._avoid = requests[0], avoid
+        return abridged
+
+    def _is_old(self) -> bool:
+        nearly_full = len(self.history) > _MOST_PROGRAMS - 100  # A batch must still fit.
+        return nearly_full and not self._veteran and time.monotonic() > self._young_until
 
     def _patience(self, wait: Wait, cost: int) -> Patience:
         slow, most = self.bench.slowest_call, self.bench.patience

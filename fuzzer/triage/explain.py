@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuzzer.program import edits
 from fuzzer.program.outcomes import Failure, Site
@@ -12,7 +12,7 @@ from fuzzer.program.rules import CALLS, Point, Rule
 from fuzzer.program.steps import FLOAT_TYPES, Action, Input, Loop, Program, label
 from fuzzer.triage import nearby, wording
 from fuzzer.triage.fit import FLOAT_VALUES, INDICES, Fit, fit
-from fuzzer.triage.trial import Spent, Trial
+from fuzzer.triage.trial import Culprit, Spent, Trial
 
 _FRESH_POINTS = 60
 _ROUNDS = 5
@@ -27,6 +27,25 @@ class Explanation:
 
 def explain(trial: Trial, site: Site, relatives: Sequence[Program]) -> Explanation:
     return _Study(trial, site, relatives).run()
+
+
+def retest(
+    trial: Trial, site: Site, relatives: Sequence[Program], points: Sequence[Point]
+) -> Explanation:
+    """Tests on fresh cases the rule that fits the points of findings that were merged."""
+    return _Study(trial, site, relatives, points).run()
+
+
+def rule_of(
+    fitted: Fit, culprit: Culprit, site: Site, points: Sequence[Point], fresh: Sequence[Point] = ()
+) -> Rule:
+    """Only an exact fit is put into words."""
+    after = prerequisites(culprit.program, culprit.failure.step)
+    if not fitted.exact:
+        outline = wording.outline(fitted.conditions, points, culprit)
+        return Rule(site.kernel.name, fitted.conditions, after, "", outline)
+    text = wording.with_history(wording.describe(fitted.conditions, points, culprit), after)
+    return Rule(site.kernel.name, fitted.conditions, after, text, wording.evidence(fresh, points))
 
 
 def irrelevant_features(program: Program) -> list[str]:
@@ -52,19 +71,23 @@ def prerequisites(program: Program, failing: str) -> tuple[str, ...]:
 
 
 class _Study:
-    def __init__(self, trial: Trial, site: Site, relatives: Sequence[Program]) -> None:
+    def __init__(
+        self, trial: Trial, site: Site, relatives: Sequence[Program], known: Sequence[Point] = ()
+    ) -> None:
+        self._is_retest = bool(known)
         self._trial, self._site = trial, site
         self._base, self._step = trial.culprit.program, trial.culprit.failure.step
         self._near = nearby.Neighbourhood(self._base, relatives, random.Random(0))
         self._ignored = irrelevant_features(self._base)
-        self._points = [Point(site.kernel.features, self._base.sizes, True)]
+        self._points = list(known) or [Point(site.kernel.features, self._base.sizes, True)]
         self._sources: dict[int, tuple[Program, Failure]] = {}
         self._fresh: list[Point] = []  # Drawn since the fit last changed.
         self._costly = trial.culprit.failure.symptom == "hang"
 
     def run(self) -> Explanation:
         with contextlib.suppress(Spent):
-            self._one_at_a_time()
+            if not self._is_retest:
+                self._one_at_a_time()
         fitted = self._fit()
         with contextlib.suppress(Spent):
             for _ in range(_ROUNDS * _FRESH_POINTS):
@@ -72,19 +95,11 @@ class _Study:
                     break
                 if point := self._probe(self._near.draw(), True, expected=fitted):
                     fitted = self._absorb(point, fitted)
-        text = wording.describe(fitted.conditions, self._points, self._trial.culprit, self._site)
-        after = prerequisites(self._base, self._step)
         # A rule that hardly any fresh case falls inside has only been fitted, not tested.
         inside = sum(point.failed for point in self._fresh)
         untested = len(self._fresh) > _FRESH_POINTS // 2 and inside < 3
-        stated = fitted.exact and len(self._points) > 3 and not untested
-        rule = Rule(
-            self._site.kernel.name,
-            fitted.conditions,
-            after,
-            wording.with_history(text, after) if stated else "",
-            wording.evidence(self._fresh, self._points),
-        )
+        fitted = replace(fitted, exact=fitted.exact and len(self._points) > 3 and not untested)
+        rule = rule_of(fitted, self._trial.culprit, self._site, self._points, self._fresh)
         return Explanation(rule, self._points)
 
     def _absorb(self, point: Point, fitted: Fit) -> Fit:
@@ -102,7 +117,7 @@ class _Study:
     def _fit(self) -> Fit:
         """A few failures that spoil a simple rule are another fault's, and get their own triage."""
         whole = fit(self._points, self._ignored)
-        if whole.exact and len(whole.conditions) <= 3:
+        if self._is_retest or (whole.exact and len(whole.conditions) <= 3):
             return whole
         failures = [point for point in self._points if point.failed]
         kept = [point for point in self._points if not point.failed] + failures[:1]

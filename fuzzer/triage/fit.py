@@ -236,9 +236,10 @@ def _cover(candidates: Sequence[_Candidate], everything: int) -> list[_Candidate
 def _outline(candidates: Sequence[_Candidate], left: int) -> list[_Candidate]:
     """Where nothing fits: the few conditions that exclude most of the passing points."""
     chosen: list[_Candidate] = []
+    least = max(2, left.bit_count() // 20)  # One that excludes fewer is likely a coincidence.
     while candidates and len(chosen) < _MOST_CONDITIONS - 1:
         best = max(candidates, key=lambda c: (c.excluded & left).bit_count() / c.cost)
-        if (best.excluded & left).bit_count() < 2:
+        if (best.excluded & left).bit_count() < least:
             break
         chosen.append(best)
         left &= ~best.excluded

@@ -9,6 +9,8 @@ from fuzzer.triage.explain import irrelevant_features, prerequisites
 from fuzzer.triage.fit import Fit, fit
 from fuzzer.triage.trial import Culprit
 
+_EXPLAINED = 0.75
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -56,7 +58,21 @@ def _one_rule(first: Fault, second: Fault) -> bool:
         return True  # Nothing tells them apart.
     together = fit_together(first, second)
     most = max(len(first.rule.conditions), len(second.rule.conditions))
-    return together.exact and len(together.conditions) <= most
+    return (together.exact and len(together.conditions) <= most) or _one_core(first, second)
+
+
+def _one_core(first: Fault, second: Fault) -> bool:
+    """A wrong kernel is right by luck at odd sizes, which leaves no rule, or a long one for each
+    corner. Two faults would not share the conditions that explain most of their passes."""
+    assert first.rule and second.rule
+    if all(rule.text and len(rule.conditions) <= 3 for rule in (first.rule, second.rule)):
+        return False
+    core = Rule("", tuple(c for c in first.rule.conditions if c in second.rule.conditions))
+    passes = ([p for p in fault.points if not p.failed] for fault in (first, second))
+    return bool(core.conditions) and all(
+        sum(not core.holds(point.features) for point in points) >= _EXPLAINED * len(points)
+        for points in passes
+    )
 
 
 def fit_together(first: Fault, second: Fault) -> Fit:

@@ -12,7 +12,7 @@ from fuzzer.program.steps import FLOAT_TYPES, Call, Input, Program, Ref, plain_v
 def transplants(program: Program, relatives: Sequence[Program]) -> Iterator[Program]:
     """Nothing, unless the program is one call and its inputs."""
     lone = len(program.calls()) == 1 and len(program.steps) == len(program.inputs()) + 1
-    if lone and not program.tiled_elements():
+    if lone and not program.load().tiled:
         op = program.calls()[0].op
         for relative in relatives:
             # Only the generator knows whether another op takes these values, or has a gradient.

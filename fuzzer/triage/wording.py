@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Sequence
 
-from fuzzer.program.outcomes import Site
 from fuzzer.program.rules import CALLS, Condition, Point, read
 from fuzzer.program.steps import Call, Ref
 from fuzzer.triage.trial import Culprit
@@ -54,19 +53,11 @@ _MEASURES = {
 }
 
 
-def describe(
-    conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit, site: Site
-) -> str:
+def describe(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
     """Such as "wrong when width > 128 and width % 4 == 0; any dtype and layout"."""
-    verb = _VERBS[culprit.failure.symptom]
+    verb, clauses = _VERBS[culprit.failure.symptom], _clauses(conditions, points, culprit)
     if culprit.rate.failures < culprit.rate.tries:
         verb = f"sometimes {verb}"
-    clauses = " and ".join(_clause(condition, points) for condition in conditions)
-    step = culprit.program.step(culprit.failure.step)
-    if isinstance(step, Call):  # A public call's arguments go by position; people know their names.
-        for place, arg in enumerate(step.args):
-            if isinstance(arg, Ref):
-                clauses = re.sub(rf"\barg{place}\b", arg.name, clauses)
     text = f"{verb} when {clauses}" if clauses else f"{verb} in every case tried"
     free = [
         aspect
@@ -82,15 +73,39 @@ def with_history(text: str, after: Sequence[str]) -> str:
 
 def evidence(fresh: Sequence[Point], points: Sequence[Point]) -> str:
     inside = sum(point.failed for point in fresh)
-    names = dict.fromkeys(name for point in points[:1] for name in point.sizes)
-    tried = {name: [p.sizes[name] for p in points if name in p.sizes] for name in names}
-    ranges = ", ".join(f"{name} {min(sizes)} to {max(sizes)}" for name, sizes in tried.items())
     tested = (
         f"then held on {len(fresh)} fresh ones ({inside} failing, {len(fresh) - inside} passing)"
         if fresh
         else "and not yet tested on fresh ones (`fuzzer explain` does that)"
     )
-    return f"Fitted to {len(points) - len(fresh)} cases, {tested}. Tried: {ranges or 'one size'}."
+    return f"Fitted to {len(points) - len(fresh)} cases, {tested}. {_ranges(points)}"
+
+
+def outline(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
+    """Where no rule fits: what the failures have in common."""
+    failures = sum(point.failed for point in points)
+    text = f"{failures} of {len(points)} failed"
+    if conditions:
+        inside = sum(all(c.holds(point.features) for c in conditions) for point in points)
+        text += f". In all of those {_clauses(conditions, points, culprit)}"
+        text += f", but that is also true of {inside - failures} that passed" * (inside > failures)
+    return f"{text}. {_ranges(points)}"
+
+
+def _ranges(points: Sequence[Point]) -> str:
+    tried = {name: [p.sizes[name] for p in points if name in p.sizes] for name in points[0].sizes}
+    ranges = ", ".join(f"{name} {min(sizes)} to {max(sizes)}" for name, sizes in tried.items())
+    return f"Tried: {ranges or 'one size'}."
+
+
+def _clauses(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
+    clauses = " and ".join(_clause(condition, points) for condition in conditions)
+    step = culprit.program.step(culprit.failure.step)
+    if isinstance(step, Call):  # A public call's arguments go by position; people know their names.
+        for place, arg in enumerate(step.args):
+            if isinstance(arg, Ref):
+                clauses = re.sub(rf"\barg{place}\b", arg.name, clauses)
+    return clauses
 
 
 def _varied(points: Sequence[Point], endings: tuple[str, ...]) -> bool:

@@ -1,10 +1,13 @@
-"""The questions that decide whether an exception on the device is a finding."""
+"""Decides whether an exception on the device is a finding."""
+
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from fuzzer.ops.table import OPS
 from fuzzer.program import messages
 from fuzzer.program.layouts import PLAIN
+from fuzzer.program.outcomes import Failure, Verdict
 from fuzzer.program.steps import Call, Program, Step
 from fuzzer.worker import calls
 from fuzzer.worker.device import Device
@@ -13,7 +16,24 @@ from fuzzer.worker.reference import Reference
 _BASIC_ELEMENTS = 2**14  # Above this, a refusal may be a documented size limit.
 
 
-def is_basic(program: Program, step: Step) -> bool:
+def judge(
+    failure: Failure, program: Program, step: Step, is_valid: Callable[[], bool]
+) -> Failure | Verdict:
+    """The failure with its cause, or why it is none."""
+    meaning, saying = messages.meaning(failure.message)
+    if meaning == "out of memory":
+        return "out of memory"
+    if failure.phase == "reference":
+        return "unsupported" if meaning == "unsupported" else "invalid"
+    if meaning == "missing binary":
+        return replace(failure, cause=saying)
+    if meaning == "unsupported":
+        excused = failure.backward or not _is_basic(program, step)
+        return "unsupported" if excused else replace(failure, cause=failure.way())
+    return "invalid" if meaning == "layout" or (meaning is None and not is_valid()) else failure
+
+
+def _is_basic(program: Program, step: Step) -> bool:
     """Whether every stack must support the step."""
     if not isinstance(step, Call) or not OPS[step.op].basic or step.autocast:
         return False
@@ -32,6 +52,7 @@ def cpu_accepts(
     """In the same dtypes, or in float64 where the CPU lacks those."""
     try:
         reference = reference or Reference(call, program, hosts, by_formula=False)
+        reference.compute()
         with calls.modes(replace(call, attention=None), "cpu"):
             reference.at_working_precision()
     except Exception as error:

@@ -4,14 +4,13 @@ import math
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from fuzzer.ops import kernels, recipes
-from fuzzer.program import messages
+from fuzzer.ops import recipes
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import (
     Checked,
@@ -25,19 +24,16 @@ from fuzzer.program.outcomes import (
     failing_op,
 )
 from fuzzer.program.progress import Progress
-from fuzzer.program.sizes import Size, shape_of, value_of
+from fuzzer.program.sizes import shape_of, value_of
 from fuzzer.program.steps import (
     Action,
     Call,
     Input,
-    Program,
     Ref,
     Step,
-    TypeName,
     op_of,
-    plain_values,
 )
-from fuzzer.worker import calls, errors, evidence, oracle
+from fuzzer.worker import calls, checksum, errors, evidence, oracle, transfers
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import Memory
 from fuzzer.worker.reference import Reference
@@ -53,7 +49,8 @@ class Execution:
     def __init__(self, request: Request, device: Device, watch: Watch, progress: Progress) -> None:
         self._request, self._program = request, request.program
         self._device, self._watch, self._progress = device, watch, progress
-        self._memory = Memory(self._download)
+        self._transfers = transfers.Transfers(device, watch, progress)
+        self._memory = Memory(self._transfers.download)
         self._checked: list[Checked] = []
         self._made: dict[str, Tensor] = {}
         self._shown: dict[str, Tensor] = {}  # What a mismatch was between.
@@ -71,7 +68,7 @@ class Execution:
         except Avoided as avoided:
             return replace(self._ended("avoided", avoided.finding), retire=avoided.retire)
         except Exception as error:
-            return self._classify(error)
+            return self._raised(error)
         finally:
             self._postponed.clear()  # They refer to this object, and would keep tensors alive.
             del self._memory
@@ -112,24 +109,6 @@ class Execution:
         self._progress.enter("synchronize")
         self._device.synchronize()
 
-    def _download(self, tensor: Tensor) -> Tensor:
-        self._progress.enter("download")
-        flat = recipes.storage(tensor)
-        with self._watch.launch(*kernels.transfer(flat, calls.HOST, flat.dtype, False), True):
-            host = flat.to(calls.HOST, copy=True)
-        self._progress.enter("reference")
-        return host
-
-    def _to_device(self, host: Tensor, plain: bool, non_blocking: bool = False) -> Tensor:
-        source = host if plain else recipes.storage(host)
-        self._progress.enter("upload")
-        device = self._device.torch
-        with self._watch.launch(*kernels.transfer(source, device, host.dtype, non_blocking), True):
-            moved = source.to(device, non_blocking=non_blocking, copy=True)
-        return (
-            moved if plain else moved.as_strided(host.shape, host.stride(), host.storage_offset())
-        )
-
     def _upload(self, step: Input) -> None:
         self._progress.enter("reference")
         if step.name not in self._made:  # A loop makes each input once.
@@ -137,14 +116,14 @@ class Execution:
             dtype = getattr(torch, step.dtype or self._program.dtype)
             made = calls.make(step.values, step.layout, shape, dtype, self._program.sizes)
             self._made[step.name] = (
-                _pinned(made) if step.pinned and not self._device.is_host else made
+                transfers.pinned(made) if step.pinned and not self._device.is_host else made
             )
         host, plain = self._made[step.name], step.layout == PLAIN
         if step.on_host:
             self._memory.keep(step.name, [host])
             self._memory.expect(host, recipes.storage(host).clone())
             return
-        tensor = self._to_device(host, plain, step.non_blocking)
+        tensor = self._transfers.upload(host, plain, step.non_blocking)
         self._memory.keep(step.name, [tensor])
         self._memory.expect(tensor, recipes.storage(host))
         if (self._request.careful or step.name not in self._used) and not self._program.deferred:
@@ -197,6 +176,8 @@ class Execution:
         indexes = any(t.dtype in (torch.int64, torch.int32) for t in hosts.values())
         if (self._request.judge or indexes) and all(t.isfinite().all() for t in computed):
             self._reference = Reference(call, self._program, hosts, self._device.is_host)
+            if not checksum.applies(self._reference):
+                self._reference.compute()
 
     def _forward(self, call: Call, operands: calls.Operands) -> tuple[list[Tensor], calls.Binding]:
         function = calls.resolve(call.op)
@@ -230,7 +211,7 @@ class Execution:
         host = calls.make(values, layout, tuple(result.shape), result.dtype, self._program.sizes)
         if self._reference:
             self._reference.differentiate(host)
-        gradient = self._to_device(host, layout == PLAIN)
+        gradient = self._transfers.upload(host, layout == PLAIN)
         self._progress.enter("backward")
         named = binding.named()
         named |= {
@@ -267,7 +248,7 @@ class Execution:
         }
         result, host = results[judgement.result], got[judgement.result]
         located = judgement.shape == host.shape and len(judgement.worst) == host.dim()
-        in_transit = located and self._spoilt_in_transit(result, host, judgement.worst)
+        in_transit = located and self._transfers.spoilt(result, host, judgement.worst)
         self._fail("wrong", judgement, result if in_transit else None)
 
     def _check_unchanged(self, refs: list[Ref]) -> None:
@@ -278,17 +259,9 @@ class Execution:
         mismatch = oracle.describe(0, now, self._memory.flat(self._memory[ref]), wrong)
         self._shown = {"got": now, "expected": self._memory.flat(self._memory[ref])}
         flat = recipes.storage(self._memory[ref])
-        in_transit = self._spoilt_in_transit(flat, now, mismatch.worst)
+        in_transit = self._transfers.spoilt(flat, now, mismatch.worst)
         symptom: Symptom = "wrong" if in_transit or ref.name == self._step.name else "overwrite"
         self._fail(symptom, replace(mismatch, victim=ref), flat if in_transit else None)
-
-    def _spoilt_in_transit(self, tensor: Tensor, host: Tensor, index: tuple[int, ...]) -> bool:
-        """Read a wrong element again by another way."""
-        if tensor.device.type == "cpu":
-            return False
-        self._progress.enter("download")
-        again, first = tensor.detach()[index].item(), host[index].item()
-        return again != first and not (math.isnan(again) and math.isnan(first))
 
     def _fail(
         self, symptom: Symptom, mismatch: Mismatch, in_transit: Tensor | None = None
@@ -301,7 +274,7 @@ class Execution:
         message = f"got {mismatch.got}, expected {mismatch.expected}{where}"
         failure = replace(self._failure(symptom, message), mismatch=mismatch)
         if in_transit is not None and not uploads:
-            failure = replace(failure, instead=_round_trip(recipes.storage(in_transit)))
+            failure = replace(failure, instead=transfers.round_trip(in_transit))
         raise _Failed(failure)
 
     def _failure(self, symptom: Symptom, message: str) -> Failure:
@@ -327,28 +300,15 @@ class Execution:
             verdict, failure, tuple(self._checked), reason, self._step.name, retire=retire
         )
 
-    def _classify(self, error: Exception) -> Outcome:
+    def _raised(self, error: Exception) -> Outcome:
         text = f"{type(error).__name__}: {error}".strip()[:2000]
-        meaning, saying = messages.meaning(text)
-        reason = text.partition("\n")[0][:200]
-        if meaning == "out of memory":
-            return replace(
-                self._ended("out of memory", reason),
-                retire=not errors.releases_memory(self._device),
-            )
-        if self._progress.phase == "reference":
-            return self._ended("unsupported" if meaning == "unsupported" else "invalid", reason)
         failure = self._failure("error", text)
-        if meaning == "missing binary":
-            failure = replace(failure, cause=saying)
-        elif meaning == "unsupported":
-            if self._progress.backward or not errors.is_basic(self._program, self._step):
-                return self._ended("unsupported", reason)
-            failure = replace(failure, cause=failure.way())
-        elif meaning == "layout" or (meaning is None and not self._cpu_accepts()):
-            return self._ended("invalid", reason)
-        traceback.print_exc(limit=-3)
-        return self._ended("failed", failure=failure)
+        judged = errors.judge(failure, self._program, self._step, self._cpu_accepts)
+        if isinstance(judged, Failure):
+            traceback.print_exc(limit=-3)
+            return self._ended("failed", failure=judged)
+        broken = judged == "out of memory" and not errors.releases_memory(self._device)
+        return replace(self._ended(judged, text.partition("\n")[0][:200]), retire=broken)
 
     def _cpu_accepts(self) -> bool:
         call, phase = self._step, self._progress.phase
@@ -362,20 +322,3 @@ class Execution:
         accepts = errors.cpu_accepts(call, self._program, hosts, self._reference)
         self._progress.enter(phase)
         return accepts
-
-
-def _pinned(host: Tensor) -> Tensor:
-    try:
-        base = recipes.storage(host).pin_memory()
-    except RuntimeError as error:
-        if messages.meaning(str(error))[0] is None:
-            raise NotImplementedError(f"pinned memory: {error}") from None
-        raise
-    return base.as_strided(host.shape, host.stride(), host.storage_offset())
-
-
-def _round_trip(flat: Tensor) -> Program:
-    """An input that nothing uses is downloaded again at once, and compared."""
-    dtype = cast(TypeName, str(flat.dtype).removeprefix("torch."))
-    steps = (Input("x", (Size("elements"),), values=plain_values(dtype)),)
-    return Program(steps, {"elements": len(flat)}, dtype=dtype)

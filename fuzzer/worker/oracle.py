@@ -13,6 +13,7 @@ from fuzzer.ops import recipes
 from fuzzer.ops.table import is_custom
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.sizes import value_of
+from fuzzer.worker import checksum
 from fuzzer.worker.calls import resolve
 from fuzzer.worker.device import Device
 from fuzzer.worker.evidence import picture
@@ -27,6 +28,8 @@ _MOST_DRIFT = 0.05  # Of a float32 sum, however long.
 
 
 def judge(got: list[Tensor], reference: Reference, device: Device, nan_defined: bool) -> Judgement:
+    if checksum.applies(reference) and checksum.agrees(got[0], reference, device):
+        return "passed"
     if len(got) != len(reference.expected):
         return Mismatch(0, (), 1, got=f"{len(got)} results", expected=str(len(reference.expected)))
     verdict: Judgement = "passed"
@@ -105,8 +108,10 @@ class _Rounded:
         self.nan_defined = nan_defined
         self.precision = Precision.of(reference, got.dtype, device)
         self.terms = reference.terms(got, value_of(reference.call.work, reference.program.sizes))
-        self.summing = 2 * math.sqrt(self.terms) * self.precision.accumulator
-        self.rtol = 2 * self.precision.roundoff + self.summing
+        self.summing, self.rtol = (
+            self.precision.summing(self.terms),
+            self.precision.rtol(self.terms),
+        )
 
     @property
     def expected(self) -> Tensor:

@@ -1,5 +1,6 @@
 """The precision that torch promises for one call on one device."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,13 @@ class Precision:
     inner_max: float  # An intermediate above this may overflow.
     margin: float  # An error must exceed its bound this many times to be a finding.
     narrow_sums: bool  # Sums may be kept at `roundoff`, as atomic adds are.
+
+    def summing(self, terms: int) -> float:
+        return 2 * math.sqrt(terms) * self.accumulator
+
+    def rtol(self, terms: int) -> float:
+        """The likely error of a sum of this many terms, once it is rounded."""
+        return 2 * self.roundoff + self.summing(terms)
 
     @classmethod
     def of(cls, reference: Reference, result: torch.dtype, device: Device) -> "Precision":

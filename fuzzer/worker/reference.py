@@ -101,14 +101,22 @@ class Reference:
         self.op = OPS[call.op]
         self.by_formula = self.op.formula is not None and (by_formula or self.op.unfused)
         self.gradient: Tensor | None = None
-        self._leaves, self._results = self._forward(recipes.exact, self._function())
-        self.expected = [result.detach() for result in self._results]
+        self._first_run: tuple[Operands, list[Tensor]] | None = None
+
+    def compute(self) -> tuple[Operands, list[Tensor]]:
+        """The operands and results in float64. Raises if the call is invalid."""
+        self._first_run = self._first_run or self._forward(recipes.exact, self._function())
+        return self._first_run
+
+    @functools.cached_property
+    def expected(self) -> list[Tensor]:
+        return [result.detach() for result in self.compute()[1]]
 
     def differentiate(self, gradient: Tensor) -> None:
         """From here on, `expected` and each rerun give the gradients."""
         self.gradient = gradient
         try:
-            self.expected = self._finish(self._leaves, self._results, recipes.exact)
+            self.expected = self._finish(*self.compute(), recipes.exact)
         except RuntimeError:  # The CPU's own backward pass refuses some valid calls.
             if self.by_formula or not self.op.formula:
                 raise
@@ -142,7 +150,7 @@ class Reference:
 
     def unsteady(self, rounding: Rounding, shape: torch.Size) -> Tensor:
         """Where rounding decides even the forward result, as in a norm of equal values."""
-        found, exact = torch.zeros(shape, dtype=torch.bool), self._results[0].detach()
+        found, exact = torch.zeros(shape, dtype=torch.bool), self.compute()[1][0].detach()
         rounding.coherent = True
         for _ in range(2 if exact.shape == shape else 0):
             moved = self._forward(recipes.exact, self._function(), rounding)[1][0].detach()
@@ -186,7 +194,7 @@ class Reference:
 
     def terms(self, result: Tensor, work: int) -> int:
         """At most how many values are summed into one element of this result."""
-        tensors = [*self.operands.values(), *self._results]
+        tensors = [*self.operands.values(), *self.compute()[1]]
         count, largest = max(result.numel(), 1), max(t.numel() for t in tensors)
         if work:
             return max(work, largest) // count + 1

@@ -1,6 +1,7 @@
 """A worker's life: open the device, then answer requests until the pipe closes."""
 
 import contextlib
+import os
 import runpy
 import time
 from pathlib import Path
@@ -49,14 +50,29 @@ def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None
     asked_at = time.monotonic()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            outcome = _answer(unpack(connection.recv_bytes(), Request), device, watch, progress)
-            if outcome.verdict == "out of memory" or time.monotonic() - asked_at > _MEMORY_SECONDS:
-                outcome, asked_at = (
-                    replace(outcome, free_memory=device.free_memory()),
-                    time.monotonic(),
-                )
+            requests = unpack(connection.recv_bytes(), list[Request])
+            outcomes = _answer_each(requests, device, watch, progress)
+            short = outcomes[-1].verdict == "out of memory"
+            if short or time.monotonic() - asked_at > _MEMORY_SECONDS:
+                outcomes[-1] = replace(outcomes[-1], free_memory=device.free_memory())
+                asked_at = time.monotonic()
+            progress.request = 0
             progress.enter("idle")
-            send(outcome)
+            send(outcomes)
+
+
+def _answer_each(
+    requests: list[Request], device: Device, watch: Watch, progress: Progress
+) -> list[Outcome]:
+    """Stops where the supervisor must act, or must read what was printed."""
+    outcomes = []
+    for place, request in enumerate(requests):
+        progress.request = place
+        outcomes.append(last := _answer(request, device, watch, progress))
+        progress.enter("idle")
+        if last.failure or last.retire or last.verdict == "out of memory" or os.fstat(2).st_size:
+            break
+    return outcomes
 
 
 def _answer(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:

@@ -28,6 +28,7 @@ class Watch(kernels.Interceptor):
         super().__init__()
         self._device, self._report = device, report
         self._avoid: dict[str, list[Avoid]] = {}
+        self._watched_ops: set[str] | None = set()  # None: all.
         self._exposure: Counter[str] = Counter()  # Calls towards each cumulative fault.
         self._actions_since: dict[str, set[str]] = {}  # Since each kernel last launched.
         self._earlier_steps: set[str] = set()
@@ -47,6 +48,8 @@ class Watch(kernels.Interceptor):
             for avoid in request.avoid:
                 self._avoid.setdefault(avoid.rule.kernel, []).append(avoid)
                 self._actions_since.setdefault(avoid.rule.kernel, set())
+            ops = [avoid.ops for avoid in request.avoid]
+            self._watched_ops = None if None in ops else {op for some in ops for op in some or ()}
 
     def begin(self, step: Step) -> None:
         self._earlier_steps.add(self._step_label)
@@ -64,8 +67,7 @@ class Watch(kernels.Interceptor):
         if self._focus:
             inside = self._focused and self._focus.inside
         else:
-            known = (avoid for found in self._avoid.values() for avoid in found)
-            inside = any(avoid.ops is None or op in avoid.ops for avoid in known)
+            inside = self._watched_ops is None or op in self._watched_ops
         self._struck = None
         with self.launch(f"{op} backward" if backward else op, named):
             with self if inside else contextlib.nullcontext():
@@ -135,9 +137,8 @@ class Watch(kernels.Interceptor):
             if not self._backward:
                 raise
             self._struck = avoided
-            if (
-                result is None
-            ):  # Any result will do, and the CPU takes float32 where it lacks halves.
+            # Any result will do, and the CPU takes float32 where it lacks halves.
+            if result is None:
                 result = _on_host(func, args, kwargs, self._device.torch, widen=True)
         return result
 

@@ -1,0 +1,61 @@
+"""The oracle's own copies to and from the device. They are kernels too, and may be at fault."""
+
+import math
+from typing import cast
+
+from torch import Tensor
+
+from fuzzer.ops import kernels, recipes
+from fuzzer.program import messages
+from fuzzer.program.progress import Progress
+from fuzzer.program.sizes import Size
+from fuzzer.program.steps import Input, Program, TypeName, plain_values
+from fuzzer.worker.calls import HOST
+from fuzzer.worker.device import Device
+from fuzzer.worker.memory import viewed_like
+from fuzzer.worker.watch import Watch
+
+
+class Transfers:
+    def __init__(self, device: Device, watch: Watch, progress: Progress) -> None:
+        self._device, self._watch, self._progress = device, watch, progress
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Its whole storage, flat."""
+        self._progress.enter("download")
+        flat = recipes.storage(tensor)
+        with self._watch.launch(*kernels.transfer(flat, HOST, flat.dtype, False), True):
+            host = flat.to(HOST, copy=True)
+        self._progress.enter("reference")
+        return host
+
+    def upload(self, host: Tensor, plain: bool, non_blocking: bool = False) -> Tensor:
+        source, device = host if plain else recipes.storage(host), self._device.torch
+        self._progress.enter("upload")
+        with self._watch.launch(*kernels.transfer(source, device, host.dtype, non_blocking), True):
+            moved = source.to(device, non_blocking=non_blocking, copy=True)
+        return moved if plain else viewed_like(moved, host)
+
+    def spoilt(self, tensor: Tensor, host: Tensor, index: tuple[int, ...]) -> bool:
+        """Whether a wrong element went wrong in its download. It is read again by another way."""
+        if tensor.device.type == "cpu":
+            return False
+        self._progress.enter("download")
+        again, first = tensor.detach()[index].item(), host[index].item()
+        return again != first and not (math.isnan(again) and math.isnan(first))
+
+
+def pinned(host: Tensor) -> Tensor:
+    try:
+        return viewed_like(recipes.storage(host).pin_memory(), host)
+    except RuntimeError as error:
+        if messages.meaning(str(error))[0] is None:
+            raise NotImplementedError(f"pinned memory: {error}") from None
+        raise
+
+
+def round_trip(tensor: Tensor) -> Program:
+    """An input that nothing uses is downloaded again at once, and compared."""
+    dtype = cast(TypeName, str(tensor.dtype).removeprefix("torch."))
+    steps = (Input("x", (Size("elements"),), values=plain_values(dtype)),)
+    return Program(steps, {"elements": len(recipes.storage(tensor))}, dtype=dtype)
