@@ -58,7 +58,8 @@ def main():
             break
         with contextlib.suppress(psutil.NoSuchProcess):
             seen |= set(supervisor.children(recursive=True))
-            servers = [p for p in supervisor.children() if "forkserver" in " ".join(p.cmdline())]
+            alive = (p for p in supervisor.children() if p.status() != psutil.STATUS_ZOMBIE)
+            servers = [p for p in alive if "forkserver" in " ".join(p.cmdline())]
             victims = {
                 "supervisor": [supervisor],
                 "forkserver": servers,

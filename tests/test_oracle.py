@@ -106,6 +106,10 @@ LEGAL = {
     "layer_norm backward over equal values": lambda: verdict(
         "F.layer_norm", t([[9000.0]], BFLOAT), (1,), gradient=t([[0.4]], BFLOAT), spoil=lambda got: [got[0] + 3e-5]
     ),
+    "layer_norm backward over equal values, beside a large bias": lambda: verdict(
+        "F.layer_norm", random(9000, 1, low=-100, high=100), (1,), weight=t([0.01]), bias=t([20]), eps=1e-6,
+        gradient=random(9000, 1, seed=1), spoil=lambda got: [got[0] + 1e-4 * (random(9000, 1).abs() > 1.9)],
+    ),
     "layer_norm of one huge value": lambda: verdict(
         "F.layer_norm", t([4e8], BFLOAT), (1,), spoil=lambda got: [got[0] * 0 + 808]
     ),

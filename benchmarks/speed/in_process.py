@@ -15,6 +15,7 @@ CALLS = {
     "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
 }
 checked = 0
+torch.set_num_threads(1)  # It is faster so, at these sizes.
 
 
 @settings(max_examples=500, database=None, deadline=None, suppress_health_check=list(HealthCheck))

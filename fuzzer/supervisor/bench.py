@@ -52,7 +52,7 @@ class Bench:
         self.slowest_call = Patience(0, 0)  # Of small cases, so it is time spent compiling.
         self.epoch = 0  # Odd while the device is down.
         self.waiting_for = ""
-        self._opened = False
+        self._opened, self._server_deaths = False, 0
         self._down_since, self._blamed = 0.0, 0
         self._host_memory = platforms.free_host_memory(), time.monotonic()
         self._lock = threading.Lock()
@@ -121,7 +121,8 @@ class Bench:
             worker = self.launcher.launch(settings)
         except (EOFError, OSError) as error:
             # If the forkserver can't import torch, a spawned worker will show why.
-            self.launcher.spawn |= not self._opened and isinstance(error, EOFError)
+            self._server_deaths += not self._opened and isinstance(error, EOFError)
+            self.launcher.spawn |= self._server_deaths > 1  # Once may be a kill from outside.
             return None, Outcome("lost", reason=f"cannot start a worker: {error!r}")
         try:
             reply = worker.open(Patience(idle=self.patience / 3, busy=self.patience))

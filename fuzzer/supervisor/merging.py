@@ -38,6 +38,8 @@ def may_be_plainer(records: Records, failure: Failure, known: Entry) -> bool:
     site = known.finding.site
     if site is None or records.is_old(known) or failure.op in known.finding.ops or failure.backward:
         return False
+    if failure.symptom == "hang":  # A plainer name is not worth a dozen more of them.
+        return False
     return 1 + _is_named_for(failure.op, site) > _plainness(known)
 
 

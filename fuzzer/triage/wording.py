@@ -166,13 +166,14 @@ def _term(feature: str, points: Sequence[Point]) -> str:
 
 
 def size_names(feature: str, points: Sequence[Point]) -> tuple[str, ...]:
-    """The named sizes whose product the feature is, in nearly every case that has them."""
+    """The named sizes whose product the feature is, in the cases that have them."""
     if feature.endswith((".max", ".rank")):
         return ()
+    best: tuple[str, ...] = ()
+    most = 0.999
     if ".shape[" in feature:  # One axis keeps its name, whatever other calls have there.
         points = [p for p in points if p.features.keys() == points[0].features.keys()]
-    best: tuple[str, ...] = ()
-    most = 0.92  # A few cases had `dim` or another argument changed, which moves the names.
+        most = 0.92  # A few cases had `dim` or another argument changed, which moves the names.
     for count in range(1, 5):
         for names in itertools.combinations(points[0].sizes, count):
             agreements = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import random
 import re
@@ -149,11 +150,19 @@ class Reference:
         return self.op.widens and self.op.reach == "whole"
 
     def unsteady(self, rounding: Rounding, shape: torch.Size) -> Tensor:
-        """Where rounding decides even the forward result, as in a norm of equal values."""
-        found, exact = torch.zeros(shape, dtype=torch.bool), self.compute()[1][0].detach()
+        """Where rounding decides a norm's values before weight and bias, as when all are equal."""
+        formula = getattr(formulas, str(self.op.formula))
+
+        def standardized(*args: Any, **kwargs: Any) -> Any:
+            call = inspect.signature(formula).bind(*args, **kwargs)
+            call.arguments |= dict.fromkeys(call.arguments.keys() & {"weight", "bias"})
+            return formula(*call.args, **call.kwargs)
+
+        found = torch.zeros(shape, dtype=torch.bool)
+        exact = self._forward(recipes.exact, standardized)[1][0].detach()
         rounding.coherent = True
         for _ in range(2 if exact.shape == shape else 0):
-            moved = self._forward(recipes.exact, self._function(), rounding)[1][0].detach()
+            moved = self._forward(recipes.exact, standardized, rounding)[1][0].detach()
             found |= (moved - exact).abs() > 0.1 * root_mean_square(moved)
         return found
 
