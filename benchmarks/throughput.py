@@ -54,6 +54,7 @@ def nnsmith(folder, seconds, peer):
     options = "model.type=torch backend.type=torchjit mgen.max_nodes=5 fuzz.seed=1".split()
     options += [f"fuzz.time={seconds}s", f"fuzz.root={folder / 'nnsmith'}"]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    output["env"] = os.environ | {"OMP_NUM_THREADS": "1"}  # It is faster so.
     done = subprocess.run([peer / "bin/nnsmith.fuzz", *options], cwd=folder, check=True, **output)
     return 5 * int(re.search(r"Total (\d+) testcases", done.stdout)[1]) / seconds
 
@@ -120,9 +121,10 @@ def main():
             theirs = measure()
             report(f"against {name}, at {theirs:.0f}", ours / theirs, ">=", target)
         report("seconds for a crash", crash_cost(folder, seconds / 2), "<", 0.2)
-        judged, plain = largest_linear(folder)
+        rounds = [largest_linear(folder) for _ in range(3)]
+        judged, plain = map(statistics.median, zip(*rounds))
         report(f"the largest linear, {judged:.2f} s against {plain:.2f}", judged / plain, "<", 0.2)
-        report("steps a second fed", fuzz(folder, 2 * seconds, hook="idle")[0], ">=", 5000)
+        report("steps a second fed", fuzz(folder, seconds, hook="idle")[0], ">=", 5000)
     return int(not all(met))
 
 

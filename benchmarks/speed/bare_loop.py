@@ -1,5 +1,6 @@
 """The limit: runs and judges the programs that a real run kept. It prints checked steps a second."""
 
+import importlib
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ kept = Path(sys.argv[1])
 requests = [unpack(bytes.fromhex(line), Request) for line in kept.read_text().split()[:-1]]
 device = Device("cpu")
 watch, progress = Watch(device, print), Progress.create(kept.with_suffix(".progress"))
+importlib.import_module("fuzzer.worker.forkserver")  # The head start that a worker gets.
 print("ready", flush=True)
 sys.stdin.readline()  # All loops start together.
 started = time.monotonic()
