@@ -4,11 +4,13 @@
 
 It reports when each fault first struck and when its finding was shrunk, and samples the
 supervisor's memory, open files and rate of cases each minute. It exits with score.py's status.
+A longer run leaves the findings of its first 15 minutes in CORPUS-15m.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -30,6 +32,11 @@ def status_of(corpus):
     return json.loads(path.read_text()) if path.exists() else {"tally": {"cases": 0}}
 
 
+def copy_findings(corpus, copy):
+    for path in corpus.glob("*/repro.py"):
+        shutil.copytree(path.parent, copy / path.parent.name, dirs_exist_ok=True)
+
+
 def watch(process, corpus, log):
     """The second at which each fault first struck, and at which each finding appeared."""
     started, struck, found, minute, cases = time.monotonic(), {}, {}, 1, 0
@@ -46,6 +53,8 @@ def watch(process, corpus, log):
                 f"minute {minute}: {memory} MB, {files} files, {(total - cases) // 60} cases/s",
                 flush=True,
             )
+            if minute == 15:
+                copy_findings(corpus, corpus.with_name(f"{corpus.name}-15m"))
             minute, cases = minute + 1, total
         time.sleep(1)
     return struck, found

@@ -113,9 +113,8 @@ def cases(fault, rng):
 class Lemon:
     def __init__(self, folder):
         self.device, self.progress = Device("lemon"), Progress.create(folder / "progress")
-        faults.os = type(
-            "Always", (), {"urandom": bytes}
-        )  # The flaky fault's condition, without its dice.
+        # The flaky fault's condition, without its dice.
+        faults.os = type("Always", (), {"urandom": bytes})
 
     def _run(self, program, avoid=()):
         request, watch = Request(program, judge=False, avoid=avoid), Watch(self.device, print)

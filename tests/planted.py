@@ -6,12 +6,11 @@ import runpy
 import sys
 import time
 
-import torch
 from lemon import device, faults
 from lemon.planted import fault
 
 runpy.run_path(faults.__file__)
-_calls = {"tanh": 0, "cos": 0}
+_calls = {"cos": 0}
 
 
 def _raise(error):
@@ -75,11 +74,6 @@ def no_kernel_image(call):
 @fault("relu", "sin")
 def refuses(call):
     return lambda: _raise(NotImplementedError(f"\"{call.op}\" not implemented for 'Float'"))
-
-
-@fault("relu")
-def relu_leaves_its_tail_unwritten(call):
-    return lambda: call.out.view(-1)[-1:].fill_(torch.nan)
 
 
 @fault("tanh")

@@ -169,6 +169,7 @@ def test_a_mistyped_setting_is_named(tmp_path, line, words):
 SAYINGS = {
     "device fault": """CUDA error: an illegal memory access was encountered|misaligned address
         |unspecified launch failure|device-side assert triggered|Memory access fault by GPU node-1
+        |HIP error: an illegal memory access
         |HW Exception by GPU node-1 (Agent handle: 0x1) reason :GPU Hang|UR_RESULT_ERROR_DEVICE_LOST
         |HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION|UR_RESULT_ERROR_OUT_OF_RESOURCES
         |UR_RESULT_ERROR_UNKNOWN|AssertHandler::printMessage|failed assertion `x'
@@ -185,7 +186,7 @@ SAYINGS = {
     "missing binary": """no kernel image is available|HIP error: invalid device function
         |rocBLAS error: Cannot read /opt/TensileLibrary.dat|named symbol not found""",
     # Findings, if the CPU accepts the call.
-    None: "invalid configuration argument|miopenStatusUnknownError|CUDNN_STATUS_INTERNAL_ERROR",
+    None: "invalid configuration argument|miopenStatusUnknownError|CUDNN_STATUS_INTERNAL_ERROR|",
 }
 
 
@@ -198,19 +199,21 @@ def test_drivers_words_are_understood(meaning, sayings):
 def test_notices_are_not_faults():
     assert not messages.telling_line("Attempting to use hipBLASLt on an unsupported architecture!")
     assert not messages.telling_line("MIOpen(HIP): Warning [IsEnoughWorkspace]")
+    assert messages.fell_back("The operator 'aten::x' will fall back to run on the CPU.")
     assert messages.fell_back("Aten Op fallback from XPU to CPU happends")
 
 
 def test_deaths_have_names():
-    assert exit_name(-11) == "SIGSEGV"
+    assert [exit_name(-number) for number in (6, 8, 11)] == ["SIGABRT", "SIGFPE", "SIGSEGV"]
     assert exit_name(0xC0000005) == exit_name(-1073741819) == "STATUS_ACCESS_VIOLATION (0xC0000005)"
 
 
 def test_only_gpu_lines_of_the_kernel_log_are_kept():
-    lines = [
-        "amdgpu: [gfxhub] page fault",
-        "NVRM: Xid (PCI:0000:01:00): 31",
-        "Timedout job: seqno=1",
-    ]
+    lines = """[gfxhub] page fault|GCVM_L2_PROTECTION_FAULT_STATUS|ring gfx_0.0.0 timeout
+        |MES failed to respond|MES failed to response|GPU reset begin!|GPU reset succeeded
+        |VRAM is lost due to GPU reset!|NVRM: Xid (PCI:0000:01:00): 13, Graphics Exception
+        |NVRM: Xid (PCI:0000:01:00): 31, MMU Fault|NVRM: Xid (PCI:0000:01:00): 43
+        |NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus|Engine reset: engine_class=ccs
+        |Timedout job: seqno=1|VM worker error: -12""".replace("\n        ", "").split("|")
 
     assert kernel_log.gpu_lines("\n".join(["usb 1-1: new device", *lines])).splitlines() == lines

@@ -137,6 +137,21 @@ def test_real_workloads_are_within_reach(name, wanted):
     assert any(wanted(program.sizes) for program in sized(BY_NAME[name], largest, 3000))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_models_widest_layers_come_first_among_large_cases(seed):
+    schedule, large = Schedule(catalogue.select(STRATEGIES, ["F.linear"]), seed), []
+    while len(large) < 6:
+        batch = schedule.next_batch(Room(2**36, 2**36))
+        schedule.charge(batch, 5)
+        large += batch.programs * (batch.tier.low == 25)
+
+    assert {(p.dtype, p.sizes["in_features"], p.sizes["out_features"]) for p in large} == {
+        (dtype, *sizes)
+        for dtype in ("float32", "float16", "bfloat16")
+        for sizes in ((14336, 3840), (3840, 14336))
+    }
+
+
 def test_giants_pass_two_to_the_32_only_where_they_fit():
     giants = list(sized(next(one for one in STRATEGIES if one.giant), 2**16, 20))
 

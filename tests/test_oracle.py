@@ -110,6 +110,10 @@ LEGAL = {
         "F.layer_norm", random(9000, 1, low=-100, high=100), (1,), weight=t([0.01]), bias=t([20]), eps=1e-6,
         gradient=random(9000, 1, seed=1), spoil=lambda got: [got[0] + 1e-4 * (random(9000, 1).abs() > 1.9)],
     ),
+    "group_norm backward over two close values, far from zero": lambda: verdict(
+        "F.group_norm", random(51, 2, low=999, high=1001, seed=559), 1, weight=random(2, seed=173), eps=1e-6,
+        gradient=random(51, 2, seed=563),
+    ),
     "layer_norm of one huge value": lambda: verdict(
         "F.layer_norm", t([4e8], BFLOAT), (1,), spoil=lambda got: [got[0] * 0 + 808]
     ),

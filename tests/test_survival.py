@@ -97,6 +97,15 @@ def test_an_error_that_is_only_printed_is_a_finding(lemon):
     assert "command buffer exited" in lemon.fuzzer("show", "relu").stdout
 
 
+def test_two_devices_share_a_corpus_and_each_is_blamed_for_its_own(lemon):
+    lemon.plant("layer_norm_wave64")
+    devices = "--device=all", "--device=cpu"
+    lemon.fuzz_until(lemon.having("rule"), *devices, "--only=F.layer_norm", "--dtype=float32")
+
+    assert [stack["device"] for stack in lemon.status()["stacks"]] == ["lemon", "cpu"]
+    assert ["(lemon)" in finding["device"] for finding in lemon.findings()] == [True]
+
+
 def test_a_run_that_checks_nothing_fails(lemon):
     lemon.plant("relu_falls_back")
     done = lemon.fuzzer("run", "--device=lemon", "--only=relu", "--duration=2s")

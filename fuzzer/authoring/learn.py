@@ -41,9 +41,8 @@ class Lesson:
     call: RecordedCall
     groups: list[Group] = field(default_factory=list)
     own_values: set[int] = field(default_factory=set)  # Operands that need the example's range.
-    result: tuple[float, list[Group]] = field(
-        default_factory=lambda: (1, [])
-    )  # A factor, and sizes.
+    # A factor, and sizes.
+    result: tuple[float, list[Group]] = field(default_factory=lambda: (1, []))
     backward: bool = False
 
 

@@ -15,7 +15,8 @@ from fuzzer.program.steps import FLOAT_TYPES
 from fuzzer.program.switches import changed_flags
 from fuzzer.supervisor import devices
 from fuzzer.supervisor.bench import Bench, CannotOpen, DeviceGone
-from fuzzer.supervisor.process import Launcher, Stopped
+from fuzzer.supervisor.launcher import Launcher
+from fuzzer.supervisor.process import Stopped
 from fuzzer.supervisor.runner import Runner
 
 _OPS = """F.linear torch.bmm torch.softmax F.layer_norm F.rms_norm F.group_norm F.batch_norm

@@ -14,7 +14,7 @@ from fuzzer.supervisor import devices, journal
 from fuzzer.supervisor.bench import CannotOpen, DeviceGone
 from fuzzer.supervisor.campaign import budget_of
 from fuzzer.supervisor.casework import Casework
-from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.remedy import find_workaround
 from fuzzer.supervisor.replay import bench_for

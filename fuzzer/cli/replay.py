@@ -14,7 +14,7 @@ from fuzzer.corpus.store import CASE, FINDING, Corpus
 from fuzzer.errors import UsageError
 from fuzzer.supervisor import devices, journal
 from fuzzer.supervisor.bench import DeviceGone
-from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.replay import Replayed, bench_for, replay
 from fuzzer.supervisor.settings import Settings
 

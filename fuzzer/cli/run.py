@@ -36,9 +36,8 @@ def main(options: argparse.Namespace) -> int:
     if not Schedule(strategies, 0, settings.dtypes).strategies:
         raise UsageError(f"none of the chosen ops takes {' or '.join(settings.dtypes)}")
     logs.configure()
-    gc.set_threshold(
-        50_000
-    )  # Programs make no cycles, and looking for them took a fifth of the time.
+    # Looking for cycles among programs, which have none, would take a fifth of the time.
+    gc.set_threshold(50_000)
     first = model.programs if model else []
     campaign = Campaign(
         settings, lambda seed: Schedule(strategies, seed, settings.dtypes, first), model

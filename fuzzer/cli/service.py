@@ -58,14 +58,8 @@ def _arguments(options: argparse.Namespace, settings: Settings) -> Iterator[str]
         elif given is not None:
             for value in given if isinstance(given, list) else [given]:
                 is_path = name in PATH_SETTINGS or name == "strategies"
-                text = (
-                    "=".join(value)
-                    if name == "env"
-                    else Path(value).absolute()
-                    if is_path
-                    else value
-                )
-                yield f"{flag}={text}"
+                text = "=".join(value) if name == "env" else value
+                yield f"{flag}={Path(text).absolute() if is_path else text}"
 
 
 def _refuse_strangers(folder: Path) -> None:

@@ -19,7 +19,7 @@ from fuzzer.program.sizes import shape_of
 from fuzzer.program.steps import Program
 from fuzzer.supervisor import devices
 from fuzzer.supervisor.checking import check
-from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.runner import Runner
 from fuzzer.supervisor.settings import Settings
 

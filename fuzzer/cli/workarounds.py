@@ -14,7 +14,7 @@ from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
 from fuzzer.supervisor.bench import CannotOpen, DeviceGone
 from fuzzer.supervisor.campaign import budget_of
-from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.remedy import verify_together
 from fuzzer.supervisor.replay import bench_for
 from fuzzer.supervisor.runner import Runner

@@ -6,14 +6,14 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import structlog
 
 from fuzzer.generate import variants
 from fuzzer.generate.builder import Template
 from fuzzer.generate.catalogue import blame
-from fuzzer.generate.spending import spend
+from fuzzer.generate.spending import spend, widest
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import may_run
 from fuzzer.program.room import Room
@@ -24,7 +24,8 @@ _DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts
 _USES_PER_TEMPLATE = 3
 _SLOW_ELEMENTS_PER_SECOND = 5e6
 TRACED = "traced"  # The family of strategies that are made from a trace.
-_QUICK_TYPES = ("float32", "float16", "bfloat16")
+_COMMON_TYPES = ("float32", "float16", "bfloat16")
+_HEAVY = 10  # The weight of the ops that a model spends its time in.
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,13 @@ class Tier:
     giant: bool = False
 
 
+_MODEL_TIER = Tier(25, 27, 0.20, 1, 30, starts_at=10)
 TIERS = (
     Tier(5, 12, 0.15, 32, 0.02),
     Tier(12, 17, 0.27, 24, 0.05),
     Tier(17, 21, 0.22, 6, 0.4),
     Tier(21, 25, 0.12, 1, 5),
-    Tier(25, 27, 0.20, 1, 30, starts_at=10),
+    _MODEL_TIER,
     Tier(27, 32, 0.03, 1, 600, starts_at=600),
     Tier(14, 20, 0.01, 1, 600, starts_at=300, giant=True),
 )
@@ -89,6 +91,7 @@ class Schedule:
         self._relatives: dict[str, list[Program]] = {}
         self._quick = [one for one in self.strategies if not one.giant]
         self._quick.sort(key=lambda one: one.weight)
+        self._widest = self._widest_batches()
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
@@ -111,6 +114,8 @@ class Schedule:
             if self._quick:
                 return self._quick_batch(self._quick.pop())
             tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
+            if tier is _MODEL_TIER and (batch := next(self._widest, None)):
+                return replace(batch, programs=list(filter(room.holds, batch.programs)))
             account = self._accounts[tier]
             ready = [s for s in account.weights if s.op not in paused and s not in self.broken]
             chosen = min(
@@ -173,10 +178,25 @@ class Schedule:
         programs = []
         with self._blaming(chosen):
             if template := self._template(chosen):
-                dtypes = self._allowed(template.dtypes)
-                for dtype in [d for d in dtypes if d in _QUICK_TYPES] or dtypes[:1]:
+                for dtype in self._common(template):
                     programs.append(variants.plain(spend(template, 2**11, 2**12, self._rng), dtype))
         return Batch(chosen, TIERS[0], programs)
+
+    def _widest_batches(self) -> Iterator[Batch]:
+        """Large cases are too few to leave a model's largest layers to chance."""
+        for chosen in [one for one in self.strategies if one.weight >= _HEAVY and not one.giant]:
+            programs = []
+            with self._blaming(chosen):
+                [template] = draw_templates(sequences(chosen, ()), 1, 0)
+                sized = [one for one in widest(template) if one.cost() <= 2**_MODEL_TIER.high]
+                programs = [
+                    variants.plain(one, dtype) for one in sized for dtype in self._common(template)
+                ]
+            yield from (Batch(chosen, _MODEL_TIER, [program]) for program in programs)
+
+    def _common(self, template: Template) -> list[TypeName]:
+        dtypes = self._allowed(template.dtypes)
+        return [dtype for dtype in dtypes if dtype in _COMMON_TYPES] or dtypes[:1]
 
     def _template(self, chosen: Strategy) -> Template | None:
         if not self._templates.get(chosen) and chosen not in self.broken:

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -56,6 +57,20 @@ def spend(template: Template, budget: int, most_elements: int, rng: random.Rando
     if GIANT_SIZE in sizes:
         sizes[GIANT_SIZE] = rng.choice(_GIANTS)
     return program
+
+
+def widest(template: Template) -> Iterator[Program]:
+    """Each width in turn at the most that real models have, and the others at their median."""
+    program, typical = template.program, template.typical
+    widths = [name for name in program.sizes if typical[name] is not COUNTS]
+    allowed = {}
+    for name in widths:
+        low, high = program.limits_of(name)
+        allowed[name] = [size for size in typical[name] if low <= size <= high] or [max(low, 1)]
+    usual = program.sizes | {name: statistics.median_low(allowed[name]) for name in widths}
+    for name in widths:
+        if max(allowed[name]) > usual[name]:
+            yield replace(program, sizes=usual | {name: max(allowed[name])})
 
 
 def _size(cap: int, typical: Sequence[int], greedy: bool, rng: random.Random) -> int:

@@ -197,13 +197,7 @@ def _rewrapped(arg: Any, args: Any) -> Any:
     if not isinstance(arg, int | float):
         return arg
     other = next((t for t in args if isinstance(t, Tensor)), None)
-    own = (
-        torch.float64
-        if isinstance(arg, float)
-        else torch.bool
-        if isinstance(arg, bool)
-        else torch.int64
-    )
+    own = {float: torch.float64, bool: torch.bool}.get(type(arg), torch.int64)
     if other is not None and not (other.dim() and other.is_floating_point()):
         own = torch.result_type(other, arg)
     return torch.scalar_tensor(arg, dtype=own)

@@ -26,7 +26,7 @@ def read_flags() -> dict[str, bool]:
             continue
         except RuntimeError:  # The set-up used `fp32_precision`, which hides the older flag.
             flags[flag] = getattr(owner, "conv", owner).fp32_precision == "tf32"
-    return flags
+    return {flag: value for flag, value in flags.items() if value is not None}  # Nor this build.
 
 
 def apply_flags(flags: dict[str, bool]) -> None:

@@ -47,8 +47,10 @@ def linspace(start: float, end: float, steps: int, dtype: torch.dtype, device: s
 
 
 def standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
-    centred = x - x.mean(dims, keepdim=True)
-    return centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    """A scale and a shift, as in torch's kernels: their gradients cancel in the same places."""
+    mean = x.mean(dims, keepdim=True)
+    scale = ((x - mean).square().mean(dims, keepdim=True) + eps).rsqrt()
+    return x * scale - mean * scale
 
 
 def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:

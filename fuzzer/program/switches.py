@@ -45,6 +45,7 @@ FLAGS = {
     "cuda.math_sdp": True,
     "cuda.cudnn_sdp": True,
     "mkldnn.enabled": True,
+    "mkldnn.allow_tf32": False,  # For XPU.
 }
 
 

@@ -1,9 +1,7 @@
 """One device: opening workers on it, its health, and the memory that it has to spare."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Iterator
 
 import structlog
 from msgspec.structs import replace
@@ -16,8 +14,10 @@ from fuzzer.program import messages
 from fuzzer.program.outcomes import Failure, Outcome, Refusal, Stack, WorkerSettings
 from fuzzer.program.remedies import Remedy, switches_of
 from fuzzer.program.room import Room
-from fuzzer.supervisor.process import Launcher, Stopped, Worker
+from fuzzer.supervisor.launcher import Launcher
+from fuzzer.supervisor.process import Stopped, Worker
 from fuzzer.supervisor.stalls import Patience
+from fuzzer.supervisor.turns import Turns
 
 log = structlog.get_logger()
 _LEAST_MEMORY = 48 * 2**20
@@ -56,8 +56,7 @@ class Bench:
         self._down_since, self._blamed = 0.0, 0
         self._host_memory = platforms.free_host_memory(), time.monotonic()
         self._lock = threading.Lock()
-        self._turn = threading.Condition()
-        self._sharers, self._exclusive = 0, False
+        self.turns = Turns()
 
     def open(self) -> Worker:
         """A fresh worker, which is also the health check. It waits while the device is down."""
@@ -97,22 +96,6 @@ class Bench:
     def is_full(self) -> bool:
         room = self.room(1)
         return min(room.host, room.device) < _LEAST_MEMORY
-
-    @contextlib.contextmanager
-    def turn(self, alone: bool) -> Iterator[None]:
-        with self._turn:
-            self._turn.wait_for(lambda: not self._exclusive)
-            if alone:
-                self._exclusive = True
-                self._turn.wait_for(lambda: not self._sharers, timeout=10)
-            self._sharers += 1
-        try:
-            yield
-        finally:
-            with self._turn:
-                self._sharers -= 1
-                self._exclusive &= not alone
-                self._turn.notify_all()
 
     def _try_opening(
         self, settings: WorkerSettings
@@ -159,22 +142,11 @@ class Bench:
                 raise CannotOpen(scrubbed(reply.failure, self.settings.env))
             words = " ".join(message.split())
             if meaning == "missing binary":
-                raise CannotOpen(
-                    Failure(
-                        "error",
-                        "",
-                        "open",
-                        "open",
-                        scrub(words),
-                        cause=messages.meaning(message)[1],
-                    )
-                )
-            by_device = (
-                isinstance(reply, Refusal) and reply.by_device and self.settings.device != "cpu"
-            )
-            raise UsageError(
-                words[:600] + " (to test the CPU's kernels, pass --device cpu)" * by_device
-            )
+                cause = messages.meaning(message)[1]
+                raise CannotOpen(Failure("error", "", "open", "open", scrub(words), cause=cause))
+            by_device = isinstance(reply, Refusal) and reply.by_device
+            hint = " (to test the CPU's kernels, pass --device cpu)"
+            raise UsageError(words[:600] + hint * (by_device and self.settings.device != "cpu"))
         with self._lock:
             self.waiting_for = "memory" if meaning == "out of memory" else "the device to recover"
             if self.epoch % 2 == 0:

@@ -26,8 +26,9 @@ from fuzzer.supervisor import devices, journal
 from fuzzer.supervisor.bench import Bench, CannotOpen, DeviceGone
 from fuzzer.supervisor.cases import case_of
 from fuzzer.supervisor.lanes import Lanes, Shared
+from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.notify import Notifier
-from fuzzer.supervisor.process import Launcher, Stopped
+from fuzzer.supervisor.process import Stopped
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.settings import Settings, seconds
 from fuzzer.supervisor.traced import TracedModel
@@ -119,20 +120,13 @@ class Campaign:
         benches: list[Bench] = []
         try:
             names = devices.device_names(self._launcher, settings)
+            recorded = self.model.context if self.model else Context({}, {})
+            context = recorded.switches, changed_flags(recorded.flags)
             for name in names:
-                recorded = self.model.context if self.model else Context({}, {})
-                benches.append(
-                    devices.make_bench(
-                        self._launcher,
-                        settings,
-                        name,
-                        len(names),
-                        recorded.switches,
-                        changed_flags(recorded.flags),
-                    )
-                )
+                bench = devices.make_bench(self._launcher, settings, name, len(names), *context)
+                benches.append(bench)
                 self.status.doing = f"opening {name or 'the device'}"
-                benches[-1].open().close()
+                bench.open().close()
         except CannotOpen as error:
             self._file_unopenable(error, benches[-1].stack if benches else Stack("cuda"))
             raise
@@ -186,24 +180,14 @@ class Campaign:
 
     def _keep_time(self, show: Callable[["Campaign"], object]) -> Ending:
         status, published = self.status, 0.0
-        grace = min(_MOST_GRACE, 5 + status.duration / 4)
         looked = time.monotonic()
         while not self.interrupted and not self._errors:
             time.sleep(_TICK)
             step, looked = time.monotonic() - looked, time.monotonic()
             if self._shared:
                 status.elapsed += step
-                # A very short run still waits a while for its first case.
-                if status.elapsed >= status.duration + (0 if status.tally.cases else 60):
-                    self._shared.fuzzing.clear()
-                    if status.elapsed > status.duration + grace or not any(
-                        lanes.docket.backlog() for lanes in self.lanes
-                    ):
-                        return (
-                            DONE
-                            if status.tally.checked or self._shared.records.seen
-                            else NOTHING_CHECKED
-                        )
+                if ending := self._ending(self._shared):
+                    return ending
                 self._describe()
             if looked - published >= _STATUS_SECONDS:
                 published = looked
@@ -220,6 +204,17 @@ class Campaign:
             case [error, *_]:
                 raise error
         return INTERRUPTED
+
+    def _ending(self, shared: Shared) -> Ending | None:
+        status = self.status
+        overtime = status.elapsed - status.duration
+        if overtime < (0 if status.tally.cases else 60):  # A short run waits for its first case.
+            return None
+        shared.fuzzing.clear()
+        grace = min(_MOST_GRACE, 5 + status.duration / 4)
+        if overtime <= grace and any(lanes.docket.backlog() for lanes in self.lanes):
+            return None
+        return DONE if status.tally.checked or shared.records.seen else NOTHING_CHECKED
 
     def line(self) -> str:
         status = self.status

@@ -11,7 +11,7 @@ from fuzzer.errors import UsageError
 from fuzzer.ops.custom import files_at
 from fuzzer.program.outcomes import WorkerSettings
 from fuzzer.supervisor.bench import Bench
-from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.settings import Settings, seconds
 
 _MOST_DEFAULT_WORKERS = 8  # Each holds a context, which takes hundreds of megabytes on a GPU.

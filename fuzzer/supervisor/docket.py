@@ -110,14 +110,8 @@ class Docket:
                 return
             entry.finding.takedowns = int(went_down)
             self._records.save(entry)
-            self._add(
-                Job(
-                    Urgency.SUSPECT,
-                    entry,
-                    "confirming",
-                    lambda w: self._investigate(w, entry, history, collateral),
-                )
-            )
+            work = partial(self._investigate, entry=entry, history=history, collateral=collateral)
+            self._add(Job(Urgency.SUSPECT, entry, "confirming", work))
         if fatal and self._bench.stack.device != "cpu":
             entry.finding.kernel_log = kernel_log.recent()
 
@@ -195,15 +189,8 @@ class Docket:
                 self._attempts[entry] = attempts + 1, len(seen) if retry else mended
                 work = partial(find_workaround, entry=entry)
                 urgency = Urgency.SPARE_TIME if retry else Urgency.WORKAROUND
-                self._add(
-                    Job(
-                        urgency,
-                        entry,
-                        "seeking a workaround for",
-                        work,
-                        time.monotonic() + 120 * retry,
-                    )
-                )
+                not_before = time.monotonic() + 120 * retry
+                self._add(Job(urgency, entry, "seeking a workaround for", work, not_before))
 
     def _recheck(self, casework: Casework, entry: Entry) -> None:
         casework.recheck(entry)

@@ -11,7 +11,7 @@ from fuzzer.program.steps import Program
 from fuzzer.supervisor import devices
 from fuzzer.supervisor.bench import Bench, CannotOpen
 from fuzzer.supervisor.cases import culprit_of
-from fuzzer.supervisor.process import Launcher
+from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.runner import Runner
 from fuzzer.supervisor.settings import Settings
 from fuzzer.triage.trial import careful

@@ -98,7 +98,7 @@ class Runner:
                 Outcome("lost", reason="the device does not open with these workarounds")
             ], False
         # A hang is waited out beside the others, so that it doesn't hold up the night.
-        with self.bench.turn(alone) if alone or wait == "usual" else contextlib.nullcontext():
+        with self.bench.turns.take(alone) if alone or wait == "usual" else contextlib.nullcontext():
             outcomes = worker.run(self._abridged(requests), self._patience(wait, cost))
         self.history.extend(request.program for request in requests[: len(outcomes)])
         if cost <= _SMALL_COST or wait == "long":

@@ -47,9 +47,8 @@ class StallWatch:
             return self._stalled > _MOST_SECONDS
         with contextlib.suppress(psutil.Error):
             self._observe(elapsed)
-        unexplained = (
-            self._unchanged - 5 * self._on_host
-        )  # What is slow on the CPU may be slow here.
+        # What is slow on the CPU may be slow here.
+        unexplained = self._unchanged - 5 * self._on_host
         self.longest = self.longest.covering(Patience(self._idle, unexplained))
         limits = self._patience
         return (

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fuzzer.program import edits
 from fuzzer.program.outcomes import SILENT, Avoid, Failure, Outcome, Rate, Request
-from fuzzer.program.steps import Action, Call, Input, Loop, Program, op_of
+from fuzzer.program.steps import Action, Call, Input, Loop, Program
 from fuzzer.triage.trial import Budget, Culprit, OnOther, Runner, Spent, Wait, careful, wait_for
 
 _REPEAT_SECONDS = 4.0
@@ -40,7 +40,7 @@ class Confirmation:
         with contextlib.suppress(Spent):
             return (
                 self._directly(once)
-                or self._after_releasing(once, history)
+                or self._after_releasing(once)
                 or self.by_repeating(alone)
                 or (self.by_repeating(once) if once != alone else None)
                 or (self._directly(stepwise) if stepwise != once else None)
@@ -91,13 +91,10 @@ class Confirmation:
         )
         return culprit if culprit.rate.failures > 1 else None
 
-    def _after_releasing(self, program: Program, history: Sequence[Program]) -> Culprit | None:
+    def _after_releasing(self, program: Program) -> Culprit | None:
         """Emptying the allocator's cache is the likeliest history to matter, and quick to try."""
         release = Program((Action("release", "empty_cache"),))
-        steps = (step for earlier in history for step in earlier.steps)
-        if any(op_of(step) == "empty_cache" for step in steps):
-            return self._directly(edits.after([release], program))
-        return None
+        return self._directly(edits.after([release], program))
 
     def _from_history(
         self, program: Program, history: Sequence[Program], avoid: tuple[Avoid, ...]

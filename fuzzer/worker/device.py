@@ -43,6 +43,8 @@ class Device:
 
     def allows_tf32(self, kind: str | None) -> bool:
         flag = {"matmul": "cuda.matmul.allow_tf32", "conv": "cudnn.allow_tf32"}.get(kind or "")
+        if flag and self.type == "xpu":
+            return self.flags.get("mkldnn.allow_tf32", False)
         if flag is None or self.type != "cuda":
             return False
         # Convolutions fall back on matrix products.
@@ -56,7 +58,7 @@ class Device:
         versions["system"] = f"{platform.system()} {platform.release()} {platform.machine()}"
         return Stack(
             device=self.name,
-            name=str(self._fact("get_device_name", self.torch) or self.type.upper()),
+            name=str(self._model() or self.type.upper()),
             architecture=self._architecture(),
             versions=versions,
             switches=recordable(os.environ),
@@ -81,6 +83,11 @@ class Device:
         properties = self._fact("get_device_properties", self.torch)
         total = getattr(properties, "total_memory", None) or self._fact("recommended_max_memory")
         return int(total) if total else None
+
+    def _model(self) -> str | None:
+        if self.type == "mps":
+            return getattr(torch.backends.mps, "get_name", str)()
+        return self._fact("get_device_name", self.torch)  # type: ignore[no-any-return]
 
     def _architecture(self) -> str:
         if self.is_host:

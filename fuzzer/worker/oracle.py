@@ -18,7 +18,8 @@ from fuzzer.worker.calls import resolve
 from fuzzer.worker.device import Device
 from fuzzer.worker.evidence import picture
 from fuzzer.worker.precision import Precision
-from fuzzer.worker.reference import Reference, Rounding, root_mean_square
+from fuzzer.worker.reference import Reference, root_mean_square
+from fuzzer.worker.rounding import Rounding
 
 Judgement = Literal["passed", "inconclusive"] | Mismatch
 _TRIALS = 15

@@ -10,6 +10,7 @@ from fuzzer.worker.reference import Reference
 
 SINGLE = 2.0**-24
 _TF32 = 2.0**-10  # Tensor cores may truncate rather than round.
+_ATTENTION_WIDENS = torch.__version__ >= "2.5"  # Until then its math backend stayed in half.
 # Float32 allows for fast maths, good to two units in the last place. Float64 is held to less than
 # it can do, because the reference has no more precision than it.
 _ROUNDOFFS = {
@@ -54,7 +55,7 @@ class Precision:
         if torch.float16 in floats:
             flushes = op.tf32 and torch.version.hip and not device.is_host  # As MI200 does.
             floor, largest = 2.0**-14 if flushes else 2.0**-24, torch.finfo(torch.float16).max
-        widens = op.widens and not backward
+        widens = op.widens and not backward and (_ATTENTION_WIDENS or not op.unfused)
         accumulates_in_half = op.tf32 and device.flags.get("cuda.matmul.allow_fp16_accumulation")
         return cls(
             roundoff=roundoff,
