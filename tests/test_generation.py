@@ -79,7 +79,9 @@ def inputs():
 
 
 def longest_axes():
-    return {max(shape, default=0) for _, shape in inputs()}
+    """Large cases are rare in the stream, so some more are drawn."""
+    large = (max(program.sizes.values()) for program in sized(BY_NAME["neg"], 2**25, 100))
+    return {max(shape, default=0) for _, shape in inputs()} | set(large)
 
 
 def test_the_schedule_reaches_every_kind_of_case():

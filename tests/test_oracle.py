@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fuzzer.ops import formulas, recipes
+from fuzzer.program import messages
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.steps import HOST, Backward, Call, DType, Program, Ref
 from fuzzer.worker import calls, checksum, oracle
@@ -42,7 +43,12 @@ def verdict(op, *args, kernel=None, spoil=None, gradient=None, on=None, leaf="t0
     reference = Reference(call, program, operands, by_formula=False)
     leaves = calls.with_leaves(call, operands)
     binding = calls.Binding.of(call, program, leaves, calls.HOST, widen=False)
-    got = binding.run(call, kernel or calls.resolve(op))
+    try:
+        got = binding.run(call, kernel or calls.resolve(op))
+    except (RuntimeError, TypeError) as error:
+        if torch.__version__ < "2.13" and messages.meaning(str(error))[0] == "unsupported":
+            pytest.skip("this torch lacks the kernel")
+        raise
     if gradient is not None:
         reference.differentiate(gradient)
         got = calls.gradients(call, leaves, got[0], gradient)

@@ -62,6 +62,7 @@ _MEANINGS: dict[Meaning, tuple[str, ...]] = {
         "unsupported autocast device_type",
         "32-bit index math",
         "canUse32BitIndexMath",
+        "unexpected keyword argument",  # In an older torch.
     ),
     # Legal refusals that depend on strides, which the contiguous reference can't share.
     "layout": (

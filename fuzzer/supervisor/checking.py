@@ -46,7 +46,8 @@ def check(strategy: Strategy, runner: Runner, count: int = 30) -> Check:
         found.verdicts[outcome.verdict] += 1
         refused_layout = "memory location" in outcome.reason or "view size" in outcome.reason
         kind = "".join(c for c in outcome.reason if c.isalpha())
-        if outcome.verdict == "invalid" and not refused_layout and kind not in kinds:
+        invalid = outcome.verdict == "invalid" or "unexpected keyword" in outcome.reason
+        if invalid and not refused_layout and kind not in kinds:
             kinds.add(kind)
             found.mistakes[f"{where}: {strategy.name} builds an invalid call: {outcome.reason}"] = (
                 program
