@@ -273,7 +273,8 @@ class Execution:
         where = f" at {list(mismatch.worst)}" if mismatch.worst else ""
         message = f"got {mismatch.got}, expected {mismatch.expected}{where}"
         failure = replace(self._failure(symptom, message), mismatch=mismatch)
-        if in_transit is not None and not uploads:
+        is_round_trip = uploads and isinstance(step := self._step, Input) and step.layout == PLAIN
+        if in_transit is not None and not is_round_trip:
             failure = replace(failure, instead=transfers.round_trip(in_transit))
         raise _Failed(failure)
 
