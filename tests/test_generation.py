@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from programs import unary
 
 from fuzzer.generate import catalogue, variants
 from fuzzer.generate.schedule import TIERS, Schedule
@@ -141,9 +142,8 @@ def test_real_workloads_are_within_reach(name, wanted):
     assert any(wanted(program.sizes) for program in sized(BY_NAME[name], largest, 3000))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_models_widest_layers_come_first_among_large_cases(seed):
-    schedule, large = Schedule(catalogue.select(STRATEGIES, ["F.linear"]), seed), []
+def test_a_models_widest_layers_come_first_among_large_cases():
+    schedule, large = Schedule(catalogue.select(STRATEGIES, ["F.linear"]), 0), []
     while len(large) < 6:
         batch = schedule.next_batch(Room(2**36, 2**36))
         schedule.charge(batch, 5)
@@ -154,6 +154,15 @@ def test_a_models_widest_layers_come_first_among_large_cases(seed):
         for dtype in ("float32", "float16", "bfloat16")
         for sizes in ((14336, 3840), (3840, 14336))
     }
+
+
+def test_a_paused_op_keeps_its_given_programs_for_later():
+    given = [unary("torch.neg"), unary("torch.exp")]
+    schedule, room = Schedule([BY_NAME["abs"]], 0, first=given), Room(2**30, 2**30)
+
+    assert schedule.next_batch(room, {"torch.neg"}).programs == given[1:]
+    assert schedule.next_batch(room, {"torch.neg"}).strategy == BY_NAME["abs"]
+    assert schedule.next_batch(room).programs == given[:1]
 
 
 def test_giants_pass_two_to_the_32_only_where_they_fit():

@@ -38,6 +38,7 @@ def main(options: argparse.Namespace) -> int:
     logs.configure()
     # Looking for cycles among programs, which have none, would take a fifth of the time.
     gc.set_threshold(50_000)
+    sys.setswitchinterval(0.0005)  # Or each of triage's round trips waits on generation.
     first = model.programs if model else []
     campaign = Campaign(
         settings, lambda seed: Schedule(strategies, seed, settings.dtypes, first), model

@@ -1,12 +1,15 @@
 """Shares out time, not cases, among sizes of case and among ops."""
 
 import contextlib
+import functools
+import itertools
 import math
 import random
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import structlog
 
@@ -20,6 +23,7 @@ from fuzzer.program.room import Room
 from fuzzer.program.steps import Program, TypeName
 
 log = structlog.get_logger()
+_Item = TypeVar("_Item")
 _DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts at once.
 _USES_PER_TEMPLATE = 3
 _SLOW_ELEMENTS_PER_SECOND = 5e6
@@ -91,7 +95,6 @@ class Schedule:
         self._relatives: dict[str, list[Program]] = {}
         self._quick = [one for one in self.strategies if not one.giant]
         self._quick.sort(key=lambda one: one.weight)
-        self._widest = self._widest_batches()
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
@@ -109,24 +112,23 @@ class Schedule:
     def next_batch(self, room: Room, paused: Collection[str] = ()) -> Batch:
         """`paused` names ops to leave alone for now."""
         with self._lock:
-            if self._first:
-                return Batch(None, TIERS[0], [self._first.pop()])
-            if self._quick:
-                return self._quick_batch(self._quick.pop())
+            if given := _take(self._first, lambda program: is_free(program, paused)):
+                return Batch(None, TIERS[0], [given])
+            if untried := _take(self._quick, lambda one: one.op not in paused):
+                return self._quick_batch(untried)
             tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
-            if tier is _MODEL_TIER and (batch := next(self._widest, None)):
-                return replace(batch, programs=list(filter(room.holds, batch.programs)))
+            if tier is _MODEL_TIER:
+                if batch := _take(self._widest, lambda one: is_free(one.programs[0], paused)):
+                    return replace(batch, programs=list(filter(room.holds, batch.programs)))
             account = self._accounts[tier]
             ready = [s for s in account.weights if s.op not in paused and s not in self.broken]
-            chosen = min(
-                ready or account.weights, key=lambda s: account.spent[s] / account.weights[s]
-            )
-            programs = []
+            if not ready:
+                return self._idle_batch(tier, paused)
+            chosen, programs = min(ready, key=lambda s: account.spent[s] / account.weights[s]), []
             with self._blaming(chosen):
                 # A chain spreads a large budget so thin that no op in it is large.
                 drawn = [self._template(chosen) for _ in range(3 if tier.low >= 25 else 1)]
-                templates = [template for template in drawn if template]
-                if ready and templates:
+                if templates := [template for template in drawn if template]:
                     template = min(templates, key=lambda one: len(one.program.calls()))
                     programs = list(self._variants(template, tier, room))
             batch = Batch(chosen, tier, programs)
@@ -173,6 +175,12 @@ class Schedule:
     def _allowed(self, dtypes: Sequence[TypeName]) -> list[TypeName]:
         return [dtype for dtype in dtypes if not self._dtypes or dtype in self._dtypes]
 
+    def _idle_batch(self, tier: Tier, paused: Collection[str]) -> Batch:
+        """The tier passes its turn, unless no other tier has anything to run either."""
+        if any(one.op not in paused and one not in self.broken for one in self.strategies):
+            self._accounts[tier].total += tier.longest / 10
+        return Batch(None, tier, [])
+
     def _quick_batch(self, chosen: Strategy) -> Batch:
         """Every op in every common dtype comes first, small and plain."""
         programs = []
@@ -182,17 +190,17 @@ class Schedule:
                     programs.append(variants.plain(spend(template, 2**11, 2**12, self._rng), dtype))
         return Batch(chosen, TIERS[0], programs)
 
-    def _widest_batches(self) -> Iterator[Batch]:
+    @functools.cached_property
+    def _widest(self) -> list[Batch]:
         """Large cases are too few to leave a model's largest layers to chance."""
+        batches = []
         for chosen in [one for one in self.strategies if one.weight >= _HEAVY and not one.giant]:
-            programs = []
             with self._blaming(chosen):
                 [template] = draw_templates(sequences(chosen, ()), 1, 0)
                 sized = [one for one in widest(template) if one.cost() <= 2**_MODEL_TIER.high]
-                programs = [
-                    variants.plain(one, dtype) for one in sized for dtype in self._common(template)
-                ]
-            yield from (Batch(chosen, _MODEL_TIER, [program]) for program in programs)
+                for one, dtype in itertools.product(sized, self._common(template)):
+                    batches.append(Batch(chosen, _MODEL_TIER, [variants.plain(one, dtype)]))
+        return batches
 
     def _common(self, template: Template) -> list[TypeName]:
         dtypes = self._allowed(template.dtypes)
@@ -229,6 +237,16 @@ class Schedule:
         # Even on a slow device, one case must not outlast the tier's share.
         affordable = int(self._accounts[tier].total * _SLOW_ELEMENTS_PER_SECOND)
         return min(budget, max(2**tier.low, affordable))
+
+
+def is_free(program: Program, paused: Collection[str]) -> bool:
+    return not paused or not any(call.op in paused for call in program.calls())
+
+
+def _take(stack: list[_Item], is_ready: Callable[[_Item], bool]) -> _Item | None:
+    """The topmost that is ready. The others keep their turn."""
+    places = (place for place in reversed(range(len(stack))) if is_ready(stack[place]))
+    return None if (place := next(places, None)) is None else stack.pop(place)
 
 
 def _is_lone_call(program: Program) -> bool:

@@ -116,10 +116,14 @@ class Docket:
             entry.finding.kernel_log = kernel_log.recent()
 
     def paused_ops(self) -> set[str]:
-        """Ops that hang or took the device down, until a rule says how to avoid that."""
+        """Ops that are being triaged, hang or took the device down, until they have a rule."""
         with self._lock:
             jobs = (job for job in self._waiting + self.active if job.urgency <= Urgency.SUSPECT)
-            ops = {j.entry.case.failure.op for j in jobs if j.hangs or j.entry.finding.takedowns}
+            ops = {
+                job.entry.case.failure.op
+                for job in jobs
+                if job in self.active or job.hangs or job.entry.finding.takedowns
+            }
             return ops | {
                 entry.case.failure.op
                 for entry in self._records.all("confirmed", "unconfirmed")

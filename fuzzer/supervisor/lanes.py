@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fuzzer.corpus.status import Tally
-from fuzzer.generate.schedule import Schedule
+from fuzzer.generate.schedule import Schedule, is_free
 from fuzzer.program.outcomes import Avoid, Outcome, Request
 from fuzzer.program.steps import Program
 from fuzzer.supervisor.bench import Bench
@@ -83,21 +83,18 @@ class Lanes:
     def _run_batch(self, lane: int, runner: Runner, avoid: tuple[Avoid, ...]) -> None:
         paused = self.docket.paused_ops() | self._frozen_ops
         batch = self.schedule.next_batch(self.bench.room(), paused)
-        programs = batch.programs
-        if paused or self._frozen:
-            programs = [
-                program
-                for program in programs
-                if not any(call.op in paused for call in program.calls())
-                and not any(program in suspects for suspects in self._frozen)
-            ]
+        programs = [
+            program
+            for program in batch.programs
+            if is_free(program, paused) and not any(program in some for some in self._frozen)
+        ]
         if batch.strategy is None and programs and not self.bench.room(1).holds(programs[0]):
             self._shared.on_given(
                 programs.pop(), Outcome("out of memory", reason="it would not fit")
             )
         if not programs:
             self.schedule.charge(batch, batch.tier.longest / 10)
-            self._stop.wait(0.001)
+            self._stop.wait(0.01)
             return
         self._record(lane, programs)
         cost = programs[0].cost() if len(programs) == 1 else 2**batch.tier.high
