@@ -152,3 +152,11 @@ def test_faults_that_share_only_a_dtype_are_two():
     second = fault(lambda w, r, d: w <= 128 and d == "float16", (HALF, narrow), "a rule")
 
     assert not same_fault(first, second)
+
+
+def test_a_rule_that_begins_where_another_ends_is_the_same_fault():
+    below, above = (Condition("x.shape[-1]", test, (1024,)) for test in ("<=", ">"))
+    first = fault(lambda w, r, d: 384 < w <= 1024, (WIDE, below), "a rule")
+    second = fault(lambda w, r, d: w > 1024 and d == "float16", (HALF, above), "a rule")
+
+    assert same_fault(first, second)

@@ -6,7 +6,7 @@ from fuzzer.program.steps import short_name
 from fuzzer.supervisor.cases import culprit_of
 from fuzzer.supervisor.records import Records
 from fuzzer.triage.explain import rule_of
-from fuzzer.triage.identity import Fault, fit_together, same_fault
+from fuzzer.triage.identity import Fault, fit_together, joint_points, same_fault
 
 _MOST_POINTS = 1000
 _USUAL_NAMES = {"mm": "linear", "convolution": "conv2d", "index_select": "embedding"}
@@ -55,7 +55,7 @@ def absorb(kept: Entry, other: Entry) -> bool:
     if old is None or other.finding.rule is None or finding.site is None:
         return False
     fitted = fit_together(fault_of(kept), fault_of(other))
-    kept.points = [*kept.points, *other.points][:_MOST_POINTS]
+    kept.points = joint_points(fault_of(kept), fault_of(other))[:_MOST_POINTS]
     if fitted.conditions == old.conditions and fitted.exact:
         return False
     finding.rule = rule_of(fitted, culprit_of(kept.case), finding.site, kept.points)

@@ -1,7 +1,9 @@
 """Whether two failures are one fault."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from fuzzer.program.outcomes import Site
 from fuzzer.program.rules import Point, Rule
@@ -56,9 +58,18 @@ def _one_rule(first: Fault, second: Fault) -> bool:
         return False
     if not first.rule.text and not second.rule.text:
         return True  # Nothing tells them apart.
+    if _abut(first.rule, second.rule) or _abut(second.rule, first.rule):
+        return True
     together = fit_together(first, second)
     most = max(len(first.rule.conditions), len(second.rule.conditions))
     return (together.exact and len(together.conditions) <= most) or _one_core(first, second)
+
+
+def _abut(lower: Rule, upper: Rule) -> bool:
+    """One begins just where the other ends, because steering stopped its shrinking there."""
+    ends = [c for c in lower.conditions if c.test in ("<", "<=") and ".shape[" in c.feature]
+    starts = (replace(c, test={"<": ">=", "<=": ">"}[c.test]) for c in ends)
+    return any(start in upper.conditions for start in starts)
 
 
 def _one_core(first: Fault, second: Fault) -> bool:
@@ -77,4 +88,15 @@ def _one_core(first: Fault, second: Fault) -> bool:
 
 def fit_together(first: Fault, second: Fault) -> Fit:
     ignored = (set(irrelevant_features(fault.culprit.program)) for fault in (first, second))
-    return fit([*first.points, *second.points], set.intersection(*ignored))
+    return fit(joint_points(first, second), set.intersection(*ignored))
+
+
+def joint_points(first: Fault, second: Fault) -> list[Point]:
+    """Without the passes where the ops around the kernel hid what a direct call shows."""
+
+    def telling(fault: Fault, other: Fault) -> Iterator[Point]:
+        weaker = fault.site and other.site and other.site.is_direct and not fault.site.is_direct
+        rule = other.rule if weaker and other.rule and other.rule.text else None
+        return (p for p in fault.points if p.failed or not (rule and rule.holds(p.features)))
+
+    return [*telling(first, second), *telling(second, first)]
