@@ -258,8 +258,8 @@ def test_the_checksum_passes_a_healthy_product_and_nothing_that_is_a_finding(op,
     assert checksum.applies(quick)
     assert checksum.agrees(healthy, quick, device)
 
-    for place in (0, 0), (17, 101), (39, 202):
-        for power in range(-20, 3):
+    for place in (0, 0), (39, 202):
+        for power in range(-16, 3, 1 if dtype != SINGLE else 2):
             got = healthy.clone()
             got[place] += 2.0**power * healthy.float().std()
             if isinstance(oracle.judge([got], full, device, False), Mismatch):

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -21,6 +22,7 @@ from fuzzer.program.outcomes import SavedTensor
 from fuzzer.program.rules import Point
 
 CASE, FINDING = "case.msgpack", "finding.json"
+_Read = TypeVar("_Read")
 OnDamage = Callable[[UsageError], object]
 
 
@@ -47,22 +49,18 @@ class Corpus:
         ]
 
     def findings(self, on_damage: OnDamage) -> list[Finding]:
-        found = []
-        for folder in self.folders():
-            try:
-                found.append(read_finding(folder))
-            except UsageError as error:
-                on_damage(error)
-        return found
+        return list(self._each(read_finding, on_damage))
 
     def entries(self, on_damage: OnDamage) -> list[Entry]:
-        found = []
+        return list(self._each(read_entry, on_damage))
+
+    def _each(self, read: Callable[[Path], _Read], on_damage: OnDamage) -> Iterator[_Read]:
         for folder in self.folders():
             try:
-                found.append(read_entry(folder))
+                yield read(folder)
             except UsageError as error:
-                on_damage(error)
-        return found
+                if folder.exists():  # Or a run has just merged it into another.
+                    on_damage(error)
 
     def folder(self, finding: Finding) -> Path:
         return (self.root if finding.status == "confirmed" else self._apart) / finding.id
