@@ -40,6 +40,7 @@ class Shell:
         self.folder, self.corpus, self.started = folder, folder / "corpus", []
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("LEMON_")}
         self.env.pop("PYTHONPATH", None)
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start Python hundreds of times.
         self.env["OMP_NUM_THREADS"] = "1"
 
     def plant(self, *faults, **env):
