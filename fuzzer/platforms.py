@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
+_NO_ERROR_DIALOGS = 0x8003  # SEM_FAILCRITICALERRORS, SEM_NOGPFAULTERRORBOX, SEM_NOOPENFILEERRORBOX
 _WINDOWS_EXITS = {
     0xC0000005: "STATUS_ACCESS_VIOLATION",
     0xC000001D: "STATUS_ILLEGAL_INSTRUCTION",
@@ -62,7 +63,9 @@ def become_disposable() -> None:
     """No core dumps, first in line for the OOM killer, and a Python stack on request."""
     die_with_parent()
     faulthandler.enable(2)
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SetErrorMode(_NO_ERROR_DIALOGS)  # One would make a crash a hang.
+    else:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

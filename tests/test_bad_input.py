@@ -1,6 +1,7 @@
 """Bad input gets one clear line and exit 2, and changes nothing."""
 
 import json
+from pathlib import Path
 
 import msgpack
 import msgspec
@@ -8,6 +9,7 @@ import pytest
 from programs import case, store, unary
 
 from fuzzer.cli import main
+from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.platforms import exit_name
 from fuzzer.program import messages
@@ -217,3 +219,11 @@ def test_only_gpu_lines_of_the_kernel_log_are_kept():
         |Timedout job: seqno=1|VM worker error: -12""".replace("\n        ", "").split("|")
 
     assert kernel_log.gpu_lines("\n".join(["usb 1-1: new device", *lines])).splitlines() == lines
+
+
+def test_the_examples_stored_by_the_first_release_open_whole():
+    entries = Corpus(Path(__file__).parent.parent / "corpus").entries(pytest.fail)
+    examples = [entry for entry in entries if entry.finding.status == "confirmed"]
+
+    assert len(examples) >= 4
+    assert all(entry.case.version == 1 and entry.points for entry in examples)
