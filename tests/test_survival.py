@@ -52,16 +52,17 @@ def test_the_cpu_can_be_fuzzed_and_ctrl_c_leaves_no_process(shell, flags):
     assert "stopped early" in shell.fuzzer("status").stdout
 
 
-def test_a_killed_supervisor_leaves_no_worker_and_its_triage_is_finished_later(lemon):
-    lemon.plant("relu_spins")
+def test_a_killed_supervisor_leaves_nothing_and_triage_resumes_later(lemon, tmp_path_factory):
+    lemon.plant("relu_spins", TMPDIR=str(scratch := tmp_path_factory.mktemp("t")))
     process = lemon.fuzz("--only=relu", "--patience=4s")
     wait_for(lambda: lemon.findings("unconfirmed/"))
     time.sleep(1)  # Into the confirmation, which hangs too.
     children = family(process)
+    assert list(scratch.iterdir())
     process.kill()
 
     wait_for(lambda: not running(children), 10)
-    assert not list(lemon.corpus.glob(".state/journal/*/*"))
+    assert not [*lemon.corpus.glob(".state/journal/*/*"), *scratch.iterdir()]
     lemon.fuzz_until(lemon.findings, "--only=neg", "--patience=3s", "--triage-budget=2s")
     assert [finding["title"] for finding in lemon.findings()] == ["relu: hangs"]
 

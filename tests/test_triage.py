@@ -11,11 +11,13 @@ from fuzzer.program.edits import looped
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.outcomes import Failure, Focus, Rate, Site
 from fuzzer.program.rules import Condition, Kernel, Point, Rule
-from fuzzer.program.steps import Action, Call, Input, Program, Ref, Values
+from fuzzer.program.steps import Action, Backward, Call, Input, Program, Ref, Values
 from fuzzer.triage.fit import fit
 from fuzzer.triage.identity import Fault, same_fault
+from fuzzer.triage.nearby import Neighbourhood
 from fuzzer.triage.shrink import shrink
 from fuzzer.triage.trial import Culprit
+from fuzzer.triage.wording import describe
 
 
 @pytest.mark.parametrize("costly", [False, True])
@@ -107,6 +109,27 @@ def test_the_simplest_rule_is_found(condition, expected):
 
     assert found.exact
     assert [(c.test, *c.values, c.modulus) for c in found.conditions] == expected
+
+
+def test_a_rule_blames_the_gradient_that_is_wanted_and_names_it():
+    def point(mask):
+        features = {f"output_mask[{place - 3}]": wanted for place, wanted in enumerate(mask)}
+        return Point(features | {"output_mask.count": 3}, {}, failed=mask[1])
+
+    found = [point((False, True, False)), point((True, False, False))]
+    culprit = Culprit(unary(), Failure("wrong", "y", "F.layer_norm", "backward", ""))
+
+    assert describe(fit(found).conditions, found, culprit) == "wrong when weight requires grad"
+
+
+def test_fresh_cases_ask_for_other_gradients():
+    call = Call("y", "torch.mul", (Ref("x"), Ref("w")), shape=SHAPE, backward=Backward((Ref("w"),)))
+    program = Program((Input("x", SHAPE), Input("w", SHAPE), call), {"rows": 9, "width": 9})
+    near = Neighbourhood(program, (), random.Random(0))
+
+    wanted = {near.draw().calls()[0].backward.operands for _ in range(60)}
+
+    assert wanted == {(Ref("x"),), (Ref("w"),), (Ref("x"), Ref("w"))}
 
 
 def test_no_rule_is_claimed_for_noise():

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -18,13 +16,9 @@ from fuzzer.errors import UsageError
 from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import Failure, Stack
 from fuzzer.program.steps import Program, op_of
+from fuzzer.supervisor import janitor
 
 log = structlog.get_logger()
-# It outlives a killed supervisor just long enough to say that the machine did not freeze.
-_WITNESS = """import shutil, signal, sys
-for name in "SIGINT", "SIGTERM": signal.signal(getattr(signal, name), signal.SIG_IGN)
-sys.stdin.read()
-shutil.rmtree(sys.argv[1], ignore_errors=True)"""
 
 
 class Record(Struct):
@@ -63,8 +57,7 @@ def keeping(corpus: Corpus, save: Callable[[Entry], None] | None = None) -> Iter
     shutil.rmtree(parent, ignore_errors=True)
     folder = parent / str(os.getpid())
     folder.mkdir(parents=True)
-    command = [sys.executable, "-I", "-S", "-c", _WITNESS, str(folder)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+    with janitor.removing(folder):  # So only the machine's own end leaves a journal.
         yield Journal(folder, entry.finding.id if entry else None)
 
 

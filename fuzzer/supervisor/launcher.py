@@ -9,13 +9,12 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import multiprocess
+import multiprocess.util
 from msgspec.structs import replace
 
 from fuzzer import platforms
-from fuzzer.program.outcomes import (
-    WorkerSettings,
-)
+from fuzzer.program.outcomes import WorkerSettings
+from fuzzer.supervisor import janitor
 from fuzzer.supervisor.process import Worker
 
 # Huge pages make large host tensors several times cheaper. GPU core dumps would fill the disk.
@@ -26,11 +25,14 @@ class Launcher:
     """Forks workers from a server that has torch imported, where that is safe."""
 
     _server_env: dict[str, str] | None = None  # There is one server, frozen at its launch.
+    _janitor: object = None
 
     def __init__(self, spawn: bool = False) -> None:
         self.spawn = spawn or not platforms.can_fork()
         self.stop = threading.Event()
-        self._folder = Path(tempfile.mkdtemp(prefix="fuzzer-"))
+        scratch = Path(multiprocess.util.get_temp_dir())  # It holds the forkserver's socket too.
+        Launcher._janitor = Launcher._janitor or janitor.removing(scratch)
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._numbers, self._lock = itertools.count(), threading.Lock()
 
     def close(self) -> None:

@@ -144,6 +144,7 @@ def _conditions(
         if passes - fails and len(fails) <= 3 and not any(type(v) in (int, float) for v in fails):
             price = 1 + (len(fails) - 1) * (0.1 if name.endswith("dtype") else 0.6)
             price -= 0.1 * (fails == {"given"})  # Plainer than any fact about that operand.
+            price -= 0.005 * (fails == {True})  # What is asked for is likelier than what is not.
             # That an axis or a list item is missing is a roundabout way to state a rank.
             price += (None in fails) * (1 if name.endswith("]") else 0.25)
             yield Condition(name, "in", tuple(sorted(fails, key=str))), price

@@ -144,6 +144,9 @@ class Neighbourhood:
                 program = edits.with_step(
                     program, replace(step, layout=rng.choice(layouts_of(step)))
                 )
+        for call in program.calls():
+            if call.backward and rng.random() < 0.4:
+                program = rng.choice([program, *_other_gradients(program, call)])
         for step in unusual_inputs(program):
             if (step.dtype or program.dtype) in FLOAT_TYPES:
                 factor = rng.choice((1, 1, 1, -1)) * 2 ** rng.uniform(-1.5, 1.5)

@@ -36,6 +36,8 @@ _PHRASES = {
     "dim is last": ("dim is the last", "dim is not the last"),
     "dim is first": ("dim is the first", "dim is not the first"),
 }
+# Where a kernel has three gradients, these are they.
+_GRADIENTS = {"output_mask[-3]": "input", "output_mask[-2]": "weight", "output_mask[-1]": "bias"}
 _MEASURES = {
     "numel": "{}.numel()",
     "rank": "{}.dim()",
@@ -120,6 +122,8 @@ def _clause(condition: Condition, points: Sequence[Point]) -> str:
     if len(values) == 1 and isinstance(values[0], bool):
         if feature in _PHRASES:
             return _PHRASES[feature][not values[0]]
+        if feature in _GRADIENTS and points[0].features.get("output_mask.count") == 3:
+            return f"{_GRADIENTS[feature]} {_STATES['requires_grad'][not values[0]]}"
         if ending in _STATES:
             return f"{owner} {_STATES[ending][not values[0]]}"
     if values in ((None,), ("given",)):
