@@ -36,6 +36,18 @@ def relu_compiles(call):
 
 
 @fault("relu")
+def relu_eats_memory(call):
+    def eat():
+        eaten = []
+        for _ in range(100):
+            eaten.append(b"x" * 10**7)
+            time.sleep(0.02)
+        device.segfault()
+
+    return eat
+
+
+@fault("relu")
 def relu_floods(call):
     atexit.register(device.hang)
     return lambda: sys.stderr.write("noise\n" * 500_000)

@@ -6,11 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import wait_for
 from programs import store
 
 from fuzzer.authoring import learn, write
 from fuzzer.corpus.store import read_entry
+from fuzzer.generate.recorded import program_of
+from fuzzer.program.recorded import Operand, RecordedCall
+from fuzzer.program.steps import Ref, Values
 from fuzzer.trace import file
 
 GUIDE = (Path(__file__).parent.parent / "docs/aiming.md").read_text()
@@ -164,6 +168,24 @@ def test_a_cpu_trace_finds_a_gpus_fault(lemon):
         False,
     )
     assert "Traced calls:" in lemon.output
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "result", "hidden"),
+    [
+        ("F.scaled_dot_product_attention", [(1, 24, 4096, 8)] * 3, (1, 24, 4096, 8), 24 * 4096**2),
+        ("F.conv2d", [(2, 16, 99, 99), (4, 16, 20, 20)], (2, 4, 80, 80), 2 * 16 * 1600**2 // 8),
+        ("F.conv_transpose1d", [(2, 4, 80), (4, 16, 20)], (2, 16, 99), 2 * 16 * 1600 // 8),
+        ("torch.matmul", [(9, 5, 1, 700), (5, 700, 800)], (9, 5, 1, 800), 45 * 700 * 800),
+    ],
+)
+def test_a_traced_calls_intermediates_count_towards_its_memory(op, shapes, result, hidden):
+    tensors = [torch.empty(shape, device="meta") for shape in (*shapes, result)]
+    operands = [Operand(tuple(t.shape), t.stride(), "float32", Values()) for t in tensors[:-1]]
+    refs = tuple(Ref(f"t{place}") for place in range(len(shapes)))
+    program = program_of(RecordedCall(op, refs, {}, tuple(operands)), result, backward=False)
+
+    assert program.elements() == hidden + sum(t.numel() for t in tensors)
 
 
 def test_a_trace_survives_a_crash_and_names_the_call(lemon):

@@ -151,6 +151,16 @@ def test_a_fault_that_takes_the_device_down_is_provoked_three_times(lemon):
     assert len(log.read_text().split()) == lemon.findings()[0]["takedowns"] == 3
 
 
+def test_a_worker_is_stopped_before_it_fills_the_host(lemon):
+    lemon.plant("relu_eats_memory")
+    scarce = "import fuzzer.platforms as p; p.free_host_memory = lambda: 75 * 2**20; import fuzzer.__main__"
+    done = lemon.python("-c", scarce, "run", "--device=lemon", "--only=relu", "--duration=5s")
+
+    assert "Traceback" not in done.stderr
+    assert "out of memory: it nearly filled the host" in lemon.status()["tally"]["skips"]
+    assert not everything(lemon)
+
+
 def test_a_suspend_is_not_a_hang(monkeypatch):
     watch = stalls.StallWatch(psutil.Process(), stalls.Patience(idle=5, busy=5))
     position, clock = Position(1, 0, 0, "kernel", False, "y"), time.monotonic()

@@ -14,7 +14,7 @@ from fuzzer.ops.table import OPS
 from fuzzer.program import edits
 from fuzzer.program.layouts import Layout, Order
 from fuzzer.program.recorded import Operand, RecordedCall
-from fuzzer.program.sizes import Dim, Size, product, smaller
+from fuzzer.program.sizes import Dim, Shape, Size, product, smaller
 from fuzzer.program.steps import Arg, Backward, Call, DType, Input, Program, Ref, TypeName, Values
 
 _NAMES = ("width", "rows", "batch", "depth")
@@ -65,7 +65,9 @@ def program_of(call: RecordedCall, result: tuple[int, ...] | None, backward: boo
     modes = {"backward": Backward(leaves) if differentiates else None, "autocast": call.autocast}
     if not (OPS[call.op].tf32 or OPS[call.op].widens):
         modes["autocast"] = None
-    steps.append(replace(step, work=_work(call, steps, shape), **modes))
+    shapes = [one.shape or () for one in steps]
+    demand = {"work": _work(call, shapes, shape), "scratch": _scratch(call, shapes, shape)}
+    steps.append(replace(step, **demand, **modes))
     return Program(tuple(steps), {name: size for size, name in names.items()}, dtype=dtype)
 
 
@@ -79,8 +81,24 @@ def _values(values: Values, names: dict[int, str]) -> Values:
     return values
 
 
-def _work(call: RecordedCall, inputs: Sequence[Input | Call], shape: tuple[Dim, ...] | None) -> Dim:
-    shapes = [step.shape or () for step in inputs]
+def _scratch(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -> Dim:
+    """The reference's intermediates, which can dwarf the operands and the result."""
+    if len(shapes) < 2 or len(shapes[1]) < 2:
+        return 0
+    if OPS[call.op].unfused:
+        return product(shapes[0][:-1]) * shapes[1][-2]  # Attention's scores.
+    if OPS[call.op].tf32 == "conv":  # Its unfolded windows.
+        wide, narrow = shapes[0], shape or shapes[0]
+        if "transpose" in call.op:
+            wide, narrow = narrow, wide
+        axes = len(shapes[1]) - 2
+        return product((*wide[:-axes], *narrow[-axes:], *shapes[1][2:])) // 8
+    if call.op.endswith("matmul") and shape and len(shapes[1]) > 2:  # It may be broadcast.
+        return product((*shape[:-2], *shapes[1][-2:]))
+    return 0
+
+
+def _work(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -> Dim:
     if not OPS[call.op].tf32 or len(shapes) < 2 or not shapes[1]:
         return 0
     if OPS[call.op].unfused:
@@ -154,4 +172,5 @@ class _Rebuild:
             return tensors[leaf.name] if isinstance(leaf, Ref) else leaf
 
         args, kwargs = edits.rewrite((call.args, call.kwargs), bind)
-        b.call(op, *args, scratch=product(call.shape or ()), work=call.work, **kwargs)  # type: ignore[arg-type]
+        scratch = product(call.shape or ()) + call.scratch
+        b.call(op, *args, scratch=scratch, work=call.work, **kwargs)  # type: ignore[arg-type]

@@ -31,12 +31,14 @@ from fuzzer.program.outcomes import (
 from fuzzer.program.progress import Progress
 from fuzzer.program.rules import Kernel
 from fuzzer.program.steps import Program, op_of
+from fuzzer.supervisor.growth import GrowthWatch
 from fuzzer.supervisor.stalls import Patience, StallWatch
 from fuzzer.worker import entry
 
 _POLL_SECONDS = 0.1
 _TAIL_BYTES = 4000
 _MOST_OUTPUT_BYTES = 2**20
+_OUTGROWN = Outcome("out of memory", reason="it nearly filled the host", retire=True)
 
 
 class Stopped(Exception):
@@ -103,7 +105,7 @@ class Worker:
                 path.unlink()
 
     def _receive(self, programs: Sequence[Program], patience: Patience) -> Reply:
-        watch = None
+        watch = growth = None
         try:
             while not self._connection.poll(_POLL_SECONDS):
                 if self._stop.is_set():
@@ -112,6 +114,9 @@ class Worker:
                     return self._cut_short(programs, self._death)
                 if os.fstat(self._output.fileno()).st_size > _MOST_OUTPUT_BYTES:
                     self._output.truncate(0)
+                growth = growth or GrowthWatch(self._handle)
+                if programs[0].steps and growth.is_too_large():
+                    return self._cut_short(programs, lambda _: _OUTGROWN)
                 watch = watch or StallWatch(self._handle, patience)
                 if watch.is_stuck(self._progress.read()):
                     return self._cut_short(programs, partial(self._hang, watch=watch))
