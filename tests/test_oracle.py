@@ -69,7 +69,26 @@ def running_sum(x, dim):
     return total
 
 
+def norm_by_running_sums(x, *_, **__):
+    values = x.flatten()
+    centred = values - running_sum(values, 0) / len(values)
+    return (centred / (running_sum(centred * centred, 0) / len(values) + 1e-5).sqrt()).view_as(x)
+
+
+def long_norm(op, *args, **kwargs):
+    """With few distinct values, the roundings of a running sum don't cancel."""
+    x = recipes.integers(103, (30_000, 1), 0, 3, SINGLE) * 0.3
+    return verdict(op, x, *args, kernel=norm_by_running_sums, **kwargs)
+
+
 LEGAL = {
+    "a long batch, summed in turn": lambda: long_norm("F.batch_norm", None, None, training=True),
+    "a norm over every axis, summed in turn": lambda: long_norm("F.layer_norm", (30_000, 1)),
+    "the gradient of a length over several axes, summed in turn": lambda: verdict(
+        "torch.linalg.vector_norm", torch.full((14, 14, 14, 14), 0.3), gradient=t(1.0),
+        kernel=lambda x: x.square().sum().sqrt(),
+        spoil=lambda got: [0.3 / running_sum(torch.full((14**4,), 0.09), 0).sqrt().expand_as(got[0])],
+    ),
     "ties in topk": lambda: verdict("torch.topk", torch.zeros(40), 3, dim=0, kernel=late_ties),
     "ties in sort": lambda: verdict("torch.sort", torch.ones(17), dim=0, kernel=lambda x, dim: late_ties(x, 17, dim)),
     "ties in median": lambda: verdict("torch.median", torch.zeros(5), dim=0, spoil=lambda got: [got[0], got[1] * 0 + 4]),

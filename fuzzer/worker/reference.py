@@ -147,12 +147,19 @@ class Reference:
         if self.op.reach == "element":
             return largest // count
         if self.op.reach == "axis":
-            return max(largest // count, *(n for t in tensors for n in (1, *t.shape)))
-        if self.op.widens:  # A norm keeps its batches apart, or else its channels.
-            return max(
-                largest // count, largest // max(min(tensors[0].shape[:-1][:2], default=1), 1)
-            )
+            fewest = min(count, max(tensors[-1].numel(), 1))  # A gradient reads the forward sum.
+            return max(largest // fewest, *(n for t in tensors for n in (1, *t.shape)))
+        if self.is_norm:
+            return max(largest // count, largest // self._separate_sums(tensors[0].shape))
         return largest
+
+    def _separate_sums(self, shape: torch.Size) -> int:
+        """A norm keeps its batches apart, or else its channels."""
+        if self.op.formula != "batch_norm":
+            arguments = *self.call.args, *self.call.kwargs.values()
+            normalized_shape = next((arg for arg in arguments if isinstance(arg, tuple)), (1,))
+            shape = shape[: -len(normalized_shape)]
+        return max(min(shape[:2], default=1), 1)
 
     def _function(self) -> Callable[..., Any]:
         resolve_for_host(self.call.op)  # Even with a formula, this torch must have the op.
