@@ -17,7 +17,7 @@ from fuzzer.triage.identity import Fault, same_fault
 from fuzzer.triage.nearby import Neighbourhood
 from fuzzer.triage.shrink import shrink
 from fuzzer.triage.trial import Culprit
-from fuzzer.triage.wording import describe
+from fuzzer.triage.wording import describe, nearly
 
 
 @pytest.mark.parametrize("costly", [False, True])
@@ -136,6 +136,18 @@ def test_no_rule_is_claimed_for_noise():
     rng = random.Random(1)
 
     assert not fit(points(lambda *_: rng.random() < 0.5)).exact
+
+
+@pytest.mark.parametrize(("luck", "expected"), [(0.03, "width > 128"), (0.5, "")])
+def test_a_rule_that_a_few_lucky_passes_spoil_is_still_shown(luck, expected):
+    rng = random.Random(1)
+    found = points(lambda width, *_: width > 128 and rng.random() > luck)
+    found = [replace(point, sizes={"width": point.features["x.shape[-1]"]}) for point in found]
+    fitted = fit(found)
+    culprit = Culprit(unary(), Failure("wrong", "y", "torch.softmax", "kernel", ""))
+
+    assert not fitted.exact
+    assert nearly(fitted.conditions, found, culprit) == expected
 
 
 def test_a_rarer_fault_gets_more_tries():

@@ -75,6 +75,8 @@ class Finding(Struct, kw_only=True):
     def headline(self) -> str:
         if self.rule and self.rule.text:
             return f"{self.title.partition(':')[0]}: {self.rule.text}"
+        if self.rule and self.rule.nearly:
+            return f"{self.title}, only seen when {self.rule.nearly}"
         return self.title
 
 

@@ -62,6 +62,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     after: tuple[str, ...] = ()  # Labels of the steps that must come first.
     text: str = ""  # Empty where no rule fits: the conditions then only outline the failures.
     evidence: str = ""  # The fresh points that it was tested on.
+    nearly: str = ""  # Where no rule fits: what all failures share, if few passes do.
 
     def holds(self, features: Mapping[str, Feature]) -> bool:
         return all(condition.holds(features) for condition in self.conditions)

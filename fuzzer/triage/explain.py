@@ -43,7 +43,8 @@ def rule_of(
     after = prerequisites(culprit.program, culprit.failure.step)
     if not fitted.exact:
         outline = wording.outline(fitted.conditions, points, culprit)
-        return Rule(site.kernel.name, fitted.conditions, after, "", outline)
+        nearly = wording.nearly(fitted.conditions, points, culprit)
+        return Rule(site.kernel.name, fitted.conditions, after, "", outline, nearly)
     text = wording.with_history(wording.describe(fitted.conditions, points, culprit), after)
     return Rule(site.kernel.name, fitted.conditions, after, text, wording.evidence(fresh, points))
 

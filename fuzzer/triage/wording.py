@@ -94,6 +94,13 @@ def outline(conditions: Sequence[Condition], points: Sequence[Point], culprit: C
     return f"{text}. {_ranges(points)}"
 
 
+def nearly(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
+    """The conditions, if the few passes inside them may be luck."""
+    inside = [p.failed for p in points if all(c.holds(p.features) for c in conditions)]
+    telling = conditions and sum(inside) >= max(0.9 * len(inside), 20)
+    return _clauses(conditions, points, culprit) if telling else ""
+
+
 def _ranges(points: Sequence[Point]) -> str:
     tried = {name: [p.sizes[name] for p in points if name in p.sizes] for name in points[0].sizes}
     ranges = ", ".join(f"{name} {min(sizes)} to {max(sizes)}" for name, sizes in tried.items())
