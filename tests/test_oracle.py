@@ -89,6 +89,11 @@ LEGAL = {
         kernel=lambda x: x.square().sum().sqrt(),
         spoil=lambda got: [0.3 / running_sum(torch.full((14**4,), 0.09), 0).sqrt().expand_as(got[0])],
     ),
+    "the gradient of many keys, whose weights are summed in turn": lambda: verdict(
+        "F.scaled_dot_product_attention", t([[50.0]]), torch.full((20_000, 1), 1e-3), random(20_000, 1, low=-120, high=-20),
+        gradient=t([[1.0]]), leaf="t1",
+        spoil=lambda got: [got[0] * 6000 / running_sum(torch.full((20_000,), 0.3), 0)],
+    ),
     "ties in topk": lambda: verdict("torch.topk", torch.zeros(40), 3, dim=0, kernel=late_ties),
     "ties in sort": lambda: verdict("torch.sort", torch.ones(17), dim=0, kernel=lambda x, dim: late_ties(x, 17, dim)),
     "ties in median": lambda: verdict("torch.median", torch.zeros(5), dim=0, spoil=lambda got: [got[0], got[1] * 0 + 4]),

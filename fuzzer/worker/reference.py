@@ -142,13 +142,14 @@ class Reference:
         """At most how many values are summed into one element of this result."""
         tensors = [*self.operands.values(), *self.compute()[1]]
         count, largest = max(result.numel(), 1), max(t.numel() for t in tensors)
-        if work:
-            return max(work, largest) // count + 1
+        longest = max(n for t in tensors for n in (1, *t.shape))
+        if work:  # Each of attention's gradients also reads the softmax's sum over the keys.
+            return max(max(work, largest) // count + 1, longest * self.op.unfused)
         if self.op.reach == "element":
             return largest // count
         if self.op.reach == "axis":
             fewest = min(count, max(tensors[-1].numel(), 1))  # A gradient reads the forward sum.
-            return max(largest // fewest, *(n for t in tensors for n in (1, *t.shape)))
+            return max(largest // fewest, longest)
         if self.is_norm:
             return max(largest // count, largest // self._separate_sums(tensors[0].shape))
         return largest
