@@ -27,7 +27,9 @@ def random(*shape, low=-2, high=2, dtype=SINGLE, seed=0):
     return recipes.uniform(seed, shape, low, high, dtype)
 
 
-def verdict(op, *args, kernel=None, spoil=None, gradient=None, on=None, leaf="t0", **kwargs):
+def verdict(
+    op, *args, kernel=None, spoil=None, gradient=None, on=None, leaf="t0", work=0, **kwargs
+):
     """Judge what `kernel` (the CPU's own by default) gives, after `spoil`."""
     operands = {}
 
@@ -39,7 +41,7 @@ def verdict(op, *args, kernel=None, spoil=None, gradient=None, on=None, leaf="t0
 
     arguments = tuple(map(encode, args)), {name: encode(arg) for name, arg in kwargs.items()}
     backward = None if gradient is None else Backward((Ref(leaf),))
-    call, program = Call("y", op, *arguments, backward=backward), Program()
+    call, program = Call("y", op, *arguments, backward=backward, work=work), Program()
     reference = Reference(call, program, operands, by_formula=False)
     leaves = calls.with_leaves(call, operands)
     binding = calls.Binding.of(call, program, leaves, calls.HOST, widen=False)
@@ -90,9 +92,9 @@ LEGAL = {
         spoil=lambda got: [0.3 / running_sum(torch.full((14**4,), 0.09), 0).sqrt().expand_as(got[0])],
     ),
     "the gradient of many keys, whose weights are summed in turn": lambda: verdict(
-        "F.scaled_dot_product_attention", t([[50.0]]), torch.full((20_000, 1), 1e-3), random(20_000, 1, low=-120, high=-20),
-        gradient=t([[1.0]]), leaf="t1",
-        spoil=lambda got: [got[0] * 6000 / running_sum(torch.full((20_000,), 0.3), 0)],
+        "F.scaled_dot_product_attention", t([[50.0]]), random(20_000, 1, low=-1e-5, high=1e-5), random(20_000, 1, seed=1),
+        gradient=t([[1.0]]), leaf="t1", work=40_000,
+        spoil=lambda got: [got[0] * (1 + 20_000 * 2**-25)],  # Half the worst drift of that sum.
     ),
     "ties in topk": lambda: verdict("torch.topk", torch.zeros(40), 3, dim=0, kernel=late_ties),
     "ties in sort": lambda: verdict("torch.sort", torch.ones(17), dim=0, kernel=lambda x, dim: late_ties(x, 17, dim)),
