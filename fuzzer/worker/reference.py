@@ -143,8 +143,9 @@ class Reference:
         tensors = [*self.operands.values(), *self.compute()[1]]
         count, largest = max(result.numel(), 1), max(t.numel() for t in tensors)
         longest = max(n for t in tensors for n in (1, *t.shape))
-        if work:  # Each of attention's gradients also reads the softmax's sum over the keys.
-            return max(max(work, largest) // count + 1, longest * self.op.unfused)
+        if work:
+            reads_softmax = self.op.unfused and self.gradient is not None  # Its sum over the keys.
+            return max(max(work, largest) // count + 1, longest * reads_softmax)
         if self.op.reach == "element":
             return largest // count
         if self.op.reach == "axis":
