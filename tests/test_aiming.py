@@ -10,12 +10,12 @@ import torch
 from conftest import wait_for
 from programs import store
 
-from fuzzer.authoring import learn, write
+from fuzzer.app import trace as file
 from fuzzer.corpus.store import read_entry
+from fuzzer.generate import learn, write
 from fuzzer.generate.recorded import program_of
 from fuzzer.program.recorded import Operand, RecordedCall
 from fuzzer.program.steps import Ref, Values
-from fuzzer.trace import file
 
 GUIDE = (Path(__file__).parent.parent / "docs/aiming.md").read_text()
 EXAMPLES = {

@@ -8,12 +8,13 @@ import msgspec
 import pytest
 from programs import case, store, unary
 
+from fuzzer import settings
+from fuzzer.backends import messages
 from fuzzer.cli import main
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.platforms import exit_name
-from fuzzer.program import messages
-from fuzzer.supervisor import kernel_log, settings
+from fuzzer.pool import kernel_log
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from fuzzer.generate import catalogue, variants
 from fuzzer.generate.schedule import TIERS, Schedule
 from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import draw_templates, sequences
-from fuzzer.ops import recipes
+from fuzzer.ops import calls
 from fuzzer.ops.table import OPS
 from fuzzer.ops.validate import validate
 from fuzzer.program import edits
@@ -20,7 +20,7 @@ from fuzzer.program.codec import pack, unpack
 from fuzzer.program.room import Room
 from fuzzer.program.sizes import Size, shape_of, substitute, value_of
 from fuzzer.program.steps import Action, Call, Input, Program, Ref
-from fuzzer.worker import calls
+from fuzzer.runtime import recipes
 
 STRATEGIES = catalogue.load()
 BY_NAME = {one.name: one for one in STRATEGIES if not one.giant}

@@ -7,13 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuzzer.ops import formulas, recipes
-from fuzzer.program import messages
+from fuzzer.backends import messages
+from fuzzer.ops import calls
+from fuzzer.oracle import checksum
+from fuzzer.oracle import judge as oracle
+from fuzzer.oracle.reference import Reference
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.steps import HOST, Backward, Call, DType, Program, Ref
-from fuzzer.worker import calls, checksum, oracle
+from fuzzer.runtime import formulas, recipes
 from fuzzer.worker.device import Device
-from fuzzer.worker.reference import Reference
 
 HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
 INF = math.inf

@@ -13,13 +13,13 @@ import pytest
 from conftest import running, wait_for
 from programs import case, unary
 
-from fuzzer.corpus import files
+from fuzzer import files
 from fuzzer.corpus.finding import new_entry
 from fuzzer.corpus.store import Corpus
+from fuzzer.pool import stalls
 from fuzzer.program.codec import pack
 from fuzzer.program.outcomes import Stack
 from fuzzer.program.progress import Position
-from fuzzer.supervisor import stalls
 from fuzzer.supervisor.journal import Record
 from fuzzer.supervisor.records import Records
 

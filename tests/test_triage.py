@@ -12,12 +12,12 @@ from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.outcomes import Failure, Focus, Rate, Site
 from fuzzer.program.rules import Condition, Kernel, Point, Rule
 from fuzzer.program.steps import Action, Backward, Call, Input, Program, Ref, Values
-from fuzzer.triage.fit import fit
-from fuzzer.triage.identity import Fault, same_fault
+from fuzzer.rules.fit import fit
+from fuzzer.rules.identity import Fault, same_fault
+from fuzzer.rules.wording import describe, nearly
 from fuzzer.triage.nearby import Neighbourhood
 from fuzzer.triage.shrink import shrink
 from fuzzer.triage.trial import Culprit
-from fuzzer.triage.wording import describe, nearly
 
 
 @pytest.mark.parametrize("costly", [False, True])

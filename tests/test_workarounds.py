@@ -4,9 +4,9 @@ import json
 
 from conftest import wait_for
 
-from fuzzer.corpus import workarounds
-from fuzzer.program.remedies import Remedy, Workaround
 from fuzzer.program.rules import Condition, Rule
+from fuzzer.program.workarounds import Route, Workaround
+from fuzzer.render import workarounds
 
 APPLICATION = """
 import threading, torch, torch.nn.functional as F
@@ -57,10 +57,8 @@ def test_the_module_mends_every_spelling_in_every_thread(lemon):
 
 
 def module(shell, kernel, workaround, *conditions):
-    remedy = Remedy(
-        "id", 'a """ headline\nimport os', "lemon", Rule(kernel, conditions), workaround
-    )
-    (shell.folder / "workarounds.py").write_text(workarounds.render((remedy,), ["other: wrong"]))
+    route = Route("id", 'a """ headline\nimport os', "lemon", Rule(kernel, conditions), workaround)
+    (shell.folder / "workarounds.py").write_text(workarounds.render((route,), ["other: wrong"]))
 
 
 def test_a_switch_is_set_or_said_to_be_late(lemon):

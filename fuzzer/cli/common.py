@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from fuzzer.corpus.files import replace_file
+from fuzzer import settings as settings_file
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
-from fuzzer.supervisor import settings as settings_file
-from fuzzer.supervisor.settings import Settings
+from fuzzer.files import replace_file
+from fuzzer.settings import Settings
 
 DEFAULT_SETTINGS = Path("fuzzer.toml")
 

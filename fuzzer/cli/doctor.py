@@ -10,14 +10,14 @@ from fuzzer.cli.common import settings_from
 from fuzzer.generate import catalogue, variants
 from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import draw_templates, sequences
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.pool import CannotOpen, DeviceGone, Pool
+from fuzzer.pool.process import Stopped
+from fuzzer.pool.runner import Runner
 from fuzzer.program.outcomes import Request
 from fuzzer.program.steps import FLOAT_TYPES
 from fuzzer.program.switches import changed_flags
 from fuzzer.supervisor import devices
-from fuzzer.supervisor.bench import Bench, CannotOpen, DeviceGone
-from fuzzer.supervisor.launcher import Launcher
-from fuzzer.supervisor.process import Stopped
-from fuzzer.supervisor.runner import Runner
 
 _OPS = """F.linear torch.bmm torch.softmax F.layer_norm F.rms_norm F.group_norm F.batch_norm
     F.scaled_dot_product_attention F.gelu F.silu torch.add torch.sum torch.cat F.embedding
@@ -33,20 +33,20 @@ def main(options: argparse.Namespace) -> int:
     with contextlib.closing(Launcher(spawn=settings.spawn)) as launcher:
         try:
             names = devices.device_names(launcher, settings)
-            return max(_examine(devices.make_bench(launcher, settings, name)) for name in names)
+            return max(_examine(devices.make_pool(launcher, settings, name)) for name in names)
         except (CannotOpen, DeviceGone) as error:
             print(printable(f"The device does not open: {error}"))
             return 1
 
 
-def _examine(bench: Bench) -> int:
+def _examine(pool: Pool) -> int:
     started, rng, healthy = time.monotonic(), random.Random(0), True
-    with contextlib.closing(Runner(bench)) as runner:
+    with contextlib.closing(Runner(pool)) as runner:
         runner.ready()
-        _describe(bench, time.monotonic() - started)
+        _describe(pool, time.monotonic() - started)
         print(f"\n{'':30}" + "".join(f"{dtype:14}" for dtype in FLOAT_TYPES).rstrip())
         strategies = {one.op: one for one in catalogue.load() if not one.giant}
-        with bench.launcher.stopping_after(max(_SECONDS - (time.monotonic() - started), 10)):
+        with pool.launcher.stopping_after(max(_SECONDS - (time.monotonic() - started), 10)):
             for strategy in map(strategies.__getitem__, _OPS):
                 template, cells = draw_templates(sequences(strategy, ()), 1, 0)[0], []
                 for dtype in FLOAT_TYPES:
@@ -68,8 +68,8 @@ def _examine(bench: Bench) -> int:
     return int(not healthy)
 
 
-def _describe(bench: Bench, seconds: float) -> None:
-    stack = bench.stack
+def _describe(pool: Pool, seconds: float) -> None:
+    stack = pool.stack
     rows = {
         "device": f"{stack.name} ({stack.device}), opened in {seconds:.1f} s",
         "architecture": stack.architecture or "not reported",
@@ -79,7 +79,7 @@ def _describe(bench: Bench, seconds: float) -> None:
         else "the host's",
         "GPU variables": " ".join(f"{k}={v}" for k, v in stack.switches.items()) or "none",
         "flags": " ".join(f"{k}={v}" for k, v in changed_flags(stack.flags).items()) or "defaults",
-        "workers": "spawned" if bench.launcher.spawn else "forked",
+        "workers": "spawned" if pool.launcher.spawn else "forked",
     }
     print(printable("\n".join(f"{name:15}{value}" for name, value in rows.items())))
     if stack.automatic_cpu:

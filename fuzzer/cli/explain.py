@@ -10,15 +10,15 @@ from fuzzer.corpus.store import Corpus, read_entry
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.pool import CannotOpen, DeviceGone
+from fuzzer.pool.runner import Runner
 from fuzzer.supervisor import devices, journal
-from fuzzer.supervisor.bench import CannotOpen, DeviceGone
 from fuzzer.supervisor.campaign import budget_of
 from fuzzer.supervisor.casework import Casework
-from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.remedy import find_workaround
-from fuzzer.supervisor.replay import bench_for
-from fuzzer.supervisor.runner import Runner
+from fuzzer.supervisor.replay import pool_for
 
 
 def main(options: argparse.Namespace) -> int:
@@ -39,8 +39,8 @@ def main(options: argparse.Namespace) -> int:
         stack.enter_context(corpus.locked())
         kept = stack.enter_context(journal.keeping(corpus))
         launcher = stack.enter_context(contextlib.closing(Launcher(spawn=settings.spawn)))
-        bench, records = bench_for(launcher, settings, stored.case), Records(corpus)
-        runner = Runner(bench, lambda program: kept.record("explain", bench.stack, [program]))
+        pool, records = pool_for(launcher, settings, stored.case), Records(corpus)
+        runner = Runner(pool, lambda program: kept.record("explain", pool.stack, [program]))
         stack.callback(runner.close)
         casework = Casework(
             runner,
@@ -62,7 +62,7 @@ def main(options: argparse.Namespace) -> int:
                     casework.recheck(other)
             if name not in records.seen:
                 raise UsageError(
-                    f"{name} does not reproduce on {bench.stack}, so it can't be explained"
+                    f"{name} does not reproduce on {pool.stack}, so it can't be explained"
                 )
             casework.explain(entry)
             entry.finding.workarounds_tried = False

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from fuzzer.cli import complain, logs, printable
 from fuzzer.cli.common import settings_from
-from fuzzer.corpus.files import read_case
 from fuzzer.corpus.finding import Case
+from fuzzer.corpus.reading import read_case
 from fuzzer.corpus.store import CASE, FINDING, Corpus
 from fuzzer.errors import UsageError
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.pool import DeviceGone
+from fuzzer.settings import Settings
 from fuzzer.supervisor import devices, journal
-from fuzzer.supervisor.bench import DeviceGone
-from fuzzer.supervisor.launcher import Launcher
-from fuzzer.supervisor.replay import Replayed, bench_for, replay
-from fuzzer.supervisor.settings import Settings
+from fuzzer.supervisor.replay import Replayed, pool_for, replay
 
 
 def main(options: argparse.Namespace) -> int:
@@ -67,7 +67,7 @@ def _replay_file(launcher: Launcher, settings: Settings, path: Path, named: bool
     if case.failure.symptom == "freeze":
         replayed = _replay_freeze(launcher, settings, case, path.parent)
     else:
-        replayed = replay(bench_for(launcher, settings, case), case)
+        replayed = replay(pool_for(launcher, settings, case), case)
     if case.had_setup and not settings.setup and replayed.result == "does not reproduce":
         replayed = Replayed("could not tell", "it passes without its set-up; pass --setup FILE")
     print(printable(f"{name}: {replayed.result}: {replayed.detail}"), flush=True)
@@ -75,7 +75,7 @@ def _replay_file(launcher: Launcher, settings: Settings, path: Path, named: bool
 
 
 def _replay_freeze(launcher: Launcher, settings: Settings, case: Case, folder: Path) -> Replayed:
-    corpus, bench = Corpus.holding(folder), bench_for(launcher, settings, case)
+    corpus, pool = Corpus.holding(folder), pool_for(launcher, settings, case)
     with corpus.locked(), journal.keeping(corpus) as kept:
         if kept.freeze:
             return Replayed(
@@ -86,5 +86,5 @@ def _replay_freeze(launcher: Launcher, settings: Settings, case: Case, folder: P
               "again after the restart, and the culprit will be named.", file=sys.stderr)  # fmt: skip
         name = folder.absolute().name
         return replay(
-            bench, case, lambda program: kept.record("replay", bench.stack, [program], name)
+            pool, case, lambda program: kept.record("replay", pool.stack, [program], name)
         )

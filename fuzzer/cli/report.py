@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from fuzzer.cli.common import corpus_from, write_output
-from fuzzer.corpus import page
 from fuzzer.corpus import status as status_file
 from fuzzer.corpus.store import Corpus
+from fuzzer.render import page
 
 
 def main(options: argparse.Namespace) -> int:

@@ -13,14 +13,14 @@ from pathlib import Path
 import structlog
 
 from fuzzer import platforms
+from fuzzer.app.model import TracedModel
 from fuzzer.cli import complain, list_findings, logs, printable, report
 from fuzzer.cli.common import settings_from
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
+from fuzzer.settings import Settings
 from fuzzer.supervisor.campaign import Campaign, Ending
-from fuzzer.supervisor.settings import Settings
-from fuzzer.supervisor.traced import TracedModel
 
 log = structlog.get_logger()
 _LOG_SECONDS = 300

@@ -9,8 +9,9 @@ from fuzzer.cli.common import settings_from, write_output
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
-from fuzzer.supervisor import devices, units
-from fuzzer.supervisor.settings import PATH_SETTINGS, Settings
+from fuzzer.service import units
+from fuzzer.settings import PATH_SETTINGS, Settings
+from fuzzer.supervisor import devices
 
 _FLAGS = {"devices": "device", "dtypes": "dtype", "trace": "from"}
 _MARK = "# Written by `fuzzer service install`"

@@ -5,8 +5,8 @@ import argparse
 from fuzzer.cli import printable
 from fuzzer.cli.common import corpus_from, print_json
 from fuzzer.cli.list_findings import summary
-from fuzzer.corpus import markdown, repro
 from fuzzer.corpus.store import read_entry
+from fuzzer.render import markdown, repro
 
 
 def main(options: argparse.Namespace) -> int:

@@ -11,17 +11,17 @@ from pathlib import Path
 
 from fuzzer.cli import logs
 from fuzzer.cli.common import corpus_from
-from fuzzer.corpus.statements import Statements
 from fuzzer.corpus.store import read_entry
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.runner import Runner
 from fuzzer.program.sizes import shape_of
 from fuzzer.program.steps import Program
+from fuzzer.render.statements import Statements
+from fuzzer.settings import Settings
 from fuzzer.supervisor import devices
 from fuzzer.supervisor.checking import check
-from fuzzer.supervisor.launcher import Launcher
-from fuzzer.supervisor.runner import Runner
-from fuzzer.supervisor.settings import Settings
 
 
 def main(options: argparse.Namespace) -> int:
@@ -46,7 +46,7 @@ def _new(options: argparse.Namespace) -> int:
     if path.exists():
         raise UsageError(f"{path} exists already")
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
-    from fuzzer.authoring import learn, write  # They import torch.
+    from fuzzer.generate import learn, write
 
     if "(" in options.like and not Path(options.like[:200]).exists():
         example = learn.from_expression(options.like)
@@ -70,8 +70,8 @@ def _check(options: argparse.Namespace) -> int:
     logs.configure()
     mistakes = 0
     with contextlib.closing(Launcher()) as launcher:
-        bench = devices.make_bench(launcher, Settings(strategies=[options.path]), "cpu")
-        with contextlib.closing(Runner(bench)) as runner:
+        pool = devices.make_pool(launcher, Settings(strategies=[options.path]), "cpu")
+        with contextlib.closing(Runner(pool)) as runner:
             for strategy in strategies:
                 found = check(strategy, runner)
                 counts = ", ".join(f"{n} {verdict}" for verdict, n in found.verdicts.most_common())

@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import fuzzer.trace
+import fuzzer.app
 from fuzzer import platforms
+from fuzzer.app import trace as file
 from fuzzer.cli import printable
 from fuzzer.errors import UsageError
-from fuzzer.trace import file
 
 _STATES = {file.RUNNING: "did not return", file.RAISED: "raised", file.RETURNED: "not waited for"}
 
@@ -58,7 +58,7 @@ def main(options: argparse.Namespace) -> int:
 def _run(command: list[str], output: Path, sync_all: bool) -> int:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(
-            Path(fuzzer.trace.__file__).with_name("boot.py"), Path(folder, "sitecustomize.py")
+            Path(fuzzer.app.__file__).with_name("boot.py"), Path(folder, "sitecustomize.py")
         )
         path = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
         ours = {

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from fuzzer.cli import complain, logs, printable
 from fuzzer.cli.common import settings_from, write_output
-from fuzzer.corpus import workarounds
 from fuzzer.corpus.finding import Entry
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
-from fuzzer.supervisor.bench import CannotOpen, DeviceGone
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.pool import CannotOpen, DeviceGone
+from fuzzer.pool.runner import Runner
+from fuzzer.render import workarounds
 from fuzzer.supervisor.campaign import budget_of
-from fuzzer.supervisor.launcher import Launcher
 from fuzzer.supervisor.remedy import verify_together
-from fuzzer.supervisor.replay import bench_for
-from fuzzer.supervisor.runner import Runner
+from fuzzer.supervisor.replay import pool_for
 
 
 def main(options: argparse.Namespace) -> int:
@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
     logs.configure()
     if offered:
         with contextlib.closing(Launcher(spawn=settings.spawn)) as launcher:
-            runner = Runner(bench_for(launcher, settings, offered[0].case))
+            runner = Runner(pool_for(launcher, settings, offered[0].case))
             relatives = Schedule(catalogue.chosen(settings.strategies), 0).relatives
             try:
                 kept = verify_together(runner, offered, broken, relatives, budget_of(settings))
@@ -51,12 +51,12 @@ def main(options: argparse.Namespace) -> int:
         for entry in broken
         if entry not in kept
     ]
-    remedies = tuple(remedy for entry in kept if (remedy := workarounds.remedy_of(entry)))
-    write_output(output, workarounds.render(remedies, unavoided))
+    routes = tuple(route for entry in kept if (route := workarounds.route_of(entry)))
+    write_output(output, workarounds.render(routes, unavoided))
     lines = [
         f"Wrote {output}. It avoids {len(kept)} of {len(broken)} faults; import it before torch."
     ]
-    lines += [f"  {remedy.finding}: {remedy.workaround}" for remedy in remedies]
+    lines += [f"  {route.finding}: {route.workaround}" for route in routes]
     lines += ["Not avoided:", *(f"  {line}" for line in unavoided)] if unavoided else []
     print(printable("\n".join(lines)))
     return 0

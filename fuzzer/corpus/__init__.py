@@ -1,1 +1,1 @@
-"""Findings on disk, and the scripts and reports made from them."""
+"""Findings on disk."""

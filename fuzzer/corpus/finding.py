@@ -11,9 +11,9 @@ from fuzzer.corpus.privacy import scrub_source
 from fuzzer.ops.custom import import_lines
 from fuzzer.program.codec import pack
 from fuzzer.program.outcomes import Failure, Rate, SavedTensor, Site, Stack
-from fuzzer.program.remedies import Workaround
 from fuzzer.program.rules import Point, Rule
 from fuzzer.program.steps import Program, short_name
+from fuzzer.program.workarounds import Workaround
 
 FORMAT_VERSION = 1
 CASE_FORMAT = "fuzzer case"

@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 from msgspec import Struct
 
-from fuzzer.corpus import files
+from fuzzer import files
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.program.outcomes import Outcome, Stack

@@ -13,13 +13,14 @@ from typing import TypeVar
 
 import msgspec
 
-from fuzzer import platforms
-from fuzzer.corpus import files, markdown, repro
+from fuzzer import files, platforms
+from fuzzer.corpus import reading
 from fuzzer.corpus.finding import Entry, Finding
 from fuzzer.errors import UsageError
 from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import SavedTensor
 from fuzzer.program.rules import Point
+from fuzzer.render import markdown, repro
 
 CASE, FINDING = "case.msgpack", "finding.json"
 _Read = TypeVar("_Read")
@@ -166,7 +167,7 @@ def _contents(entry: Entry) -> dict[str, bytes]:
 
 
 def read_finding(folder: Path) -> Finding:
-    finding = files.read_finding(folder / FINDING)
+    finding = reading.read_finding(folder / FINDING)
     # People rename and move folders, and the folder is what they see.
     finding.id = folder.absolute().name
     if folder.absolute().parent.name != "unconfirmed":
@@ -175,9 +176,9 @@ def read_finding(folder: Path) -> Finding:
 
 
 def read_entry(folder: Path) -> Entry:
-    entry = Entry(read_finding(folder), case := files.read_case(folder / CASE), case)
+    entry = Entry(read_finding(folder), case := reading.read_case(folder / CASE), case)
     if (folder / "original.msgpack").exists():
-        entry.original = files.read_case(folder / "original.msgpack")
+        entry.original = reading.read_case(folder / "original.msgpack")
     try:
         if (path := folder / "points.msgpack").exists():
             entry.points = unpack(files.read_limited(path), list[Point])

@@ -1,1 +1,1 @@
-"""Which callables may run, how each is judged, and the code that reproducers share."""
+"""Which callables may run, and the facts about each."""

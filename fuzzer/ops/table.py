@@ -13,7 +13,7 @@ Reach = Literal["element", "axis", "whole", "scatter"]
 class Op:
     reach: Reach = "element"
     exact: bool = False  # The forward result involves no arithmetic.
-    formula: str | None = None  # A function of `fuzzer.ops.formulas`, with the same signature.
+    formula: str | None = None  # A function of `fuzzer.runtime.formulas`, with the same signature.
     unfused: bool = False  # The formula is always the reference.
     widens: bool = False  # The forward pass must not overflow a half type on the way.
     tf32: Literal["matmul", "conv"] | None = None

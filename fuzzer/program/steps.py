@@ -42,7 +42,7 @@ Arg = Atom | tuple[Atom, ...]
 
 
 class Values(Struct, frozen=True, omit_defaults=True):
-    """A recipe for a tensor's contents. Each kind is a function in `fuzzer.ops.recipes`."""
+    """A recipe for a tensor's contents. Each kind is a function in `fuzzer.runtime.recipes`."""
 
     kind: Literal["uniform", "constant_rows", "nonfinite", "integers", "distinct", "keep_mask"] = (
         "uniform"

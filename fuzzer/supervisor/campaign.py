@@ -14,25 +14,25 @@ import msgspec
 import psutil
 import structlog
 
+from fuzzer.app.model import TracedModel
+from fuzzer.app.trace import Context
 from fuzzer.corpus import status as status_file
 from fuzzer.corpus.finding import new_entry, now
 from fuzzer.corpus.status import Status
 from fuzzer.corpus.store import Corpus
 from fuzzer.generate.schedule import Schedule
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.pool import CannotOpen, DeviceGone, Pool
+from fuzzer.pool.process import Stopped
 from fuzzer.program.outcomes import Stack
 from fuzzer.program.steps import Program
 from fuzzer.program.switches import changed_flags, recordable
+from fuzzer.service.notify import Notifier
+from fuzzer.settings import Settings, seconds
 from fuzzer.supervisor import devices, journal
-from fuzzer.supervisor.bench import Bench, CannotOpen, DeviceGone
 from fuzzer.supervisor.cases import case_of
 from fuzzer.supervisor.lanes import Lanes, Shared
-from fuzzer.supervisor.launcher import Launcher
-from fuzzer.supervisor.notify import Notifier
-from fuzzer.supervisor.process import Stopped
 from fuzzer.supervisor.records import Records
-from fuzzer.supervisor.settings import Settings, seconds
-from fuzzer.supervisor.traced import TracedModel
-from fuzzer.trace.file import Context
 from fuzzer.triage.trial import MOST_TAKEDOWNS, Budget, Culprit
 
 log = structlog.get_logger()
@@ -117,18 +117,18 @@ class Campaign:
     def _open(self) -> None:
         """The devices are tried before the corpus is touched, so that a typo changes nothing."""
         settings = self._settings
-        benches: list[Bench] = []
+        pools: list[Pool] = []
         try:
             names = devices.device_names(self._launcher, settings)
             recorded = self.model.context if self.model else Context({}, {})
             context = recorded.switches, changed_flags(recorded.flags)
             for name in names:
-                bench = devices.make_bench(self._launcher, settings, name, len(names), *context)
-                benches.append(bench)
+                pool = devices.make_pool(self._launcher, settings, name, len(names), *context)
+                pools.append(pool)
                 self.status.doing = f"opening {name or 'the device'}"
-                bench.open().close()
+                pool.open().close()
         except CannotOpen as error:
-            self._file_unopenable(error, benches[-1].stack if benches else Stack("cuda"))
+            self._file_unopenable(error, pools[-1].stack if pools else Stack("cuda"))
             raise
         records = self._open_corpus()
         kept = self._resources.enter_context(journal.keeping(self.corpus, records.save))
@@ -137,19 +137,17 @@ class Campaign:
         )
         shared.on_given = self.model.note if self.model else shared.on_given
         shared.fuzzing.set()
-        self.status.stacks = [bench.stack for bench in benches]
-        for number, bench in enumerate(benches):
-            lanes = Lanes(bench, self._make_schedule(self.status.seed + number), shared, number)
+        self.status.stacks = [pool.stack for pool in pools]
+        for number, pool in enumerate(pools):
+            lanes = Lanes(pool, self._make_schedule(self.status.seed + number), shared, number)
             lanes.docket.inherit()
             self.status.ops = lanes.schedule.ops()
             self.lanes.append(lanes)
-            if bench.stack.automatic_cpu:
+            if pool.stack.automatic_cpu:
                 log.warning(
                     "this torch is built for the CPU only, so the CPU's own kernels are tested"
                 )
-            log.info(
-                "fuzzing", device=str(bench.stack), workers=bench.workers, seed=self.status.seed
-            )
+            log.info("fuzzing", device=str(pool.stack), workers=pool.workers, seed=self.status.seed)
         self._shared = shared
         for work in (work for lanes in self.lanes for work in lanes.work()):
             self._start_thread(work)
@@ -230,7 +228,7 @@ class Campaign:
             (status.tally.cases - cases) / max(status.elapsed - then, 1), 1
         )
         waits = [
-            f"waiting for {one.bench.waiting_for}" for one in self.lanes if one.bench.waiting_for
+            f"waiting for {one.pool.waiting_for}" for one in self.lanes if one.pool.waiting_for
         ]
         jobs = [
             f"{job.doing} {job.entry.finding.id}"

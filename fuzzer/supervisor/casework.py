@@ -8,12 +8,12 @@ import structlog
 from msgspec.structs import replace
 
 from fuzzer.corpus.finding import Entry, new_entry
+from fuzzer.pool.runner import Runner
 from fuzzer.program.outcomes import SILENT, Failure
 from fuzzer.program.steps import Program
 from fuzzer.supervisor import merging
 from fuzzer.supervisor.cases import case_of, culprit_of, signature
 from fuzzer.supervisor.records import Records
-from fuzzer.supervisor.runner import Runner
 from fuzzer.triage.confirm import Confirmation, SlowNotHung
 from fuzzer.triage.explain import explain, retest
 from fuzzer.triage.locate import locate
@@ -34,7 +34,7 @@ class Casework:
 
     @property
     def _device(self) -> str:
-        return self.runner.bench.stack.device
+        return self.runner.pool.stack.device
 
     def recheck(self, entry: Entry) -> None:
         """Steering around a stored fault would hide its fix, so see first whether it still strikes."""
@@ -49,7 +49,7 @@ class Casework:
             case.program, tries=case.rate.tries_to_see(0.9999), seconds=self.budget.seconds
         )
         outcome = self.runner.run(request, fresh=True, wait=wait_for(case.failure))
-        finding.takedowns, stack = self.runner.takedowns, self.runner.bench.stack
+        finding.takedowns, stack = self.runner.takedowns, self.runner.pool.stack
         if culprit_of(case).matches(outcome.failure):
             self._count(entry, case.failure.op)
             log.info("still there", finding=finding.id)
@@ -57,7 +57,7 @@ class Casework:
             outcome.verdict == "passed"
             and outcome.tries == request.tries
             and stack.name == case.stack.name
-            and not self.runner.bench.settings.workarounds
+            and not self.runner.pool.settings.workarounds
         ):
             if not finding.fixed_on:
                 finding.fixed_on = str(stack)
@@ -153,7 +153,7 @@ class Casework:
         relatives = [one for one in self.relatives(op) if one.calls()[0].op == op]
         culprit = minimize(lambda: self._trial(confirmed), relatives)
         site = None if culprit.failure.cause else locate(self._trial(culprit, steer=False))
-        stack, had_setup = self.runner.bench.stack, bool(self.setup)
+        stack, had_setup = self.runner.pool.stack, bool(self.setup)
         entry = new_entry(
             "confirmed", case_of(culprit, stack, had_setup), suspect.original, self.setup
         )

@@ -10,9 +10,9 @@ from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import is_custom
 from fuzzer.ops.validate import validate
+from fuzzer.pool.runner import Runner
 from fuzzer.program.outcomes import Request
 from fuzzer.program.steps import Program
-from fuzzer.supervisor.runner import Runner
 
 _BUDGETS = (2**6, 2**9, 2**12, 2**14, 2**17)
 

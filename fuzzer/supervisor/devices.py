@@ -6,13 +6,13 @@ from pathlib import Path
 
 from fuzzer import platforms
 from fuzzer.corpus.privacy import scrub_source
-from fuzzer.corpus.workarounds import switches_in
 from fuzzer.errors import UsageError
 from fuzzer.ops.custom import files_at
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.pool import Pool
 from fuzzer.program.outcomes import WorkerSettings
-from fuzzer.supervisor.bench import Bench
-from fuzzer.supervisor.launcher import Launcher
-from fuzzer.supervisor.settings import Settings, seconds
+from fuzzer.render.workarounds import switches_in
+from fuzzer.settings import Settings, seconds
 
 _MOST_DEFAULT_WORKERS = 8  # Each holds a context, which takes hundreds of megabytes on a GPU.
 
@@ -35,14 +35,14 @@ def setup_source(settings: Settings) -> str:
     return "\n".join(line for line in lines if not line.startswith("from __future__"))
 
 
-def make_bench(
+def make_pool(
     launcher: Launcher,
     settings: Settings,
     device: str | None,
     devices: int = 1,
     switches: dict[str, str] | None = None,
     flags: dict[str, bool] | None = None,
-) -> Bench:
+) -> Pool:
     """`switches` and `flags` were recorded elsewhere. The caller's own variables win."""
     cores = platforms.usable_cores()
     workers = settings.workers or max(min(cores // devices, _MOST_DEFAULT_WORKERS), 1)
@@ -58,7 +58,7 @@ def make_bench(
         setup=settings.setup and str(Path(settings.setup).absolute()),
         threads=max(cores // (workers * devices), 1),
     )
-    return Bench(
+    return Pool(
         launcher,
         worker_settings,
         workers,
@@ -71,8 +71,8 @@ def make_bench(
 def device_names(launcher: Launcher, settings: Settings) -> list[str | None]:
     if "all" not in settings.devices:
         return [*settings.devices] or [None]
-    bench = make_bench(launcher, settings, None)
-    bench.open().close()
-    kind, count = bench.stack.device, bench.stack.device_count
+    pool = make_pool(launcher, settings, None)
+    pool.open().close()
+    kind, count = pool.stack.device, pool.stack.device_count
     every = [f"{kind}:{index}" for index in range(count)] if count > 1 else [kind]
     return list(dict.fromkeys([*every, *(name for name in settings.devices if name != "all")]))

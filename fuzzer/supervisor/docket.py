@@ -12,13 +12,13 @@ from functools import partial
 import structlog
 
 from fuzzer.corpus.finding import Entry, new_entry
+from fuzzer.pool import kernel_log
+from fuzzer.pool.pool import DeviceGone, Pool
+from fuzzer.pool.process import Stopped
 from fuzzer.program.outcomes import SILENT, Failure
 from fuzzer.program.steps import Program
-from fuzzer.supervisor import kernel_log
-from fuzzer.supervisor.bench import Bench, DeviceGone
 from fuzzer.supervisor.cases import case_of, signature
 from fuzzer.supervisor.casework import Casework
-from fuzzer.supervisor.process import Stopped
 from fuzzer.supervisor.records import Records
 from fuzzer.supervisor.remedy import find_workaround
 from fuzzer.triage.trial import Culprit
@@ -52,8 +52,8 @@ class Job:
 
 
 class Docket:
-    def __init__(self, bench: Bench, records: Records, setup: str) -> None:
-        self._bench, self._records, self._setup = bench, records, setup
+    def __init__(self, pool: Pool, records: Records, setup: str) -> None:
+        self._pool, self._records, self._setup = pool, records, setup
         self._waiting: list[Job] = []
         self.active: list[Job] = []
         self._spent: Counter[tuple[object, ...]] = Counter()
@@ -78,7 +78,7 @@ class Docket:
     def _own(self, status: str) -> list[Entry]:
         """That a suspect does not recur on another device would say nothing."""
         entries = self._records.all(status)
-        return [entry for entry in entries if entry.case.stack.device == self._bench.stack.device]
+        return [entry for entry in entries if entry.case.stack.device == self._pool.stack.device]
 
     def report(
         self,
@@ -88,7 +88,7 @@ class Docket:
         went_down: bool = False,
     ) -> None:
         """Saves a failure at once, and queues its triage."""
-        case = case_of(Culprit(program, failure), self._bench.stack, bool(self._setup))
+        case = case_of(Culprit(program, failure), self._pool.stack, bool(self._setup))
         fatal, moment = failure.symptom not in SILENT, time.monotonic()
         with self._lock:
             collateral = fatal and not went_down and moment - self._last_death < _RESET_SECONDS
@@ -112,7 +112,7 @@ class Docket:
             self._records.save(entry)
             work = partial(self._investigate, entry=entry, history=history, collateral=collateral)
             self._add(Job(Urgency.SUSPECT, entry, "confirming", work))
-        if fatal and self._bench.stack.device != "cpu":
+        if fatal and self._pool.stack.device != "cpu":
             entry.finding.kernel_log = kernel_log.recent()
 
     def paused_ops(self) -> set[str]:
@@ -181,7 +181,7 @@ class Docket:
         queued = {job.entry for job in self._waiting + self.active}
         seen = list(self._records.seen.values())
         mended = sum(entry.finding.workaround is not None for entry in seen)
-        for entry in seen if not self._bench.settings.workarounds else ():
+        for entry in seen if not self._pool.settings.workarounds else ():
             finding, (attempts, mended_then) = entry.finding, self._attempts.get(entry, (0, 0))
             poor = finding.workaround is None or finding.workaround.kind == "cpu"
             retry = poor and 0 < attempts < _WORKAROUND_ATTEMPTS and mended > mended_then + 1
@@ -219,7 +219,7 @@ class Docket:
             if any(other is entry for other in self._records.all("unconfirmed")):
                 self._persist_later(entry, max(4 * delay, 900))
 
-        if entry.case.program.steps and self._bench.room(1).holds(entry.case.program):
+        if entry.case.program.steps and self._pool.room(1).holds(entry.case.program):
             self._add(
                 Job(Urgency.SPARE_TIME, entry, "repeating", persist, time.monotonic() + delay)
             )

@@ -13,10 +13,10 @@ from fuzzer import platforms
 from fuzzer.corpus.finding import Case, Entry, new_entry, now, title
 from fuzzer.corpus.store import Corpus, read_entry
 from fuzzer.errors import UsageError
+from fuzzer.pool import janitor
 from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import Failure, Stack
 from fuzzer.program.steps import Program, op_of
-from fuzzer.supervisor import janitor
 
 log = structlog.get_logger()
 

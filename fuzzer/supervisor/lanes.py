@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from fuzzer.corpus.status import Tally
 from fuzzer.generate.schedule import Schedule, is_free
+from fuzzer.pool.pool import Pool
+from fuzzer.pool.runner import Runner
 from fuzzer.program.outcomes import Avoid, Outcome, Request
 from fuzzer.program.steps import Program
-from fuzzer.supervisor.bench import Bench
 from fuzzer.supervisor.casework import Casework
 from fuzzer.supervisor.docket import Docket
 from fuzzer.supervisor.journal import Journal
 from fuzzer.supervisor.records import Records, is_cumulative
-from fuzzer.supervisor.runner import Runner
 from fuzzer.triage.trial import Budget
 
 _VETERAN_FROM = 1200  # Seconds. In a run this long, one worker is never retired for its age.
@@ -37,10 +37,10 @@ class Shared:
 
 
 class Lanes:
-    def __init__(self, bench: Bench, schedule: Schedule, shared: Shared, number: int) -> None:
-        self.bench, self.schedule, self._shared, self._number = bench, schedule, shared, number
-        self.docket = Docket(bench, shared.records, shared.setup)
-        self._stop = bench.launcher.stop
+    def __init__(self, pool: Pool, schedule: Schedule, shared: Shared, number: int) -> None:
+        self.pool, self.schedule, self._shared, self._number = pool, schedule, shared, number
+        self.docket = Docket(pool, shared.records, shared.setup)
+        self._stop = pool.launcher.stop
         self._frozen = [
             (entry.case.program, *entry.case.also_running)
             for entry in shared.records.all("suspected freeze")
@@ -48,25 +48,25 @@ class Lanes:
         self._frozen_ops = _ops_that_froze(self._frozen)
 
     def work(self) -> list[Callable[[], None]]:
-        fuzzers = [lambda lane=lane: self._fuzz(lane) for lane in range(self.bench.workers)]
+        fuzzers = [lambda lane=lane: self._fuzz(lane) for lane in range(self.pool.workers)]
         return [*fuzzers, lambda: self._triage(hangs=False), lambda: self._triage(hangs=True)]
 
     def _record(self, lane: object, programs: list[Program]) -> None:
-        self._shared.journal.record(f"{self._number}-{lane}", self.bench.stack, programs)
+        self._shared.journal.record(f"{self._number}-{lane}", self.pool.stack, programs)
 
     def _fuzz(self, lane: int) -> None:
-        runner = Runner(self.bench, veteran=lane == 0 and self._shared.duration >= _VETERAN_FROM)
-        lends_core = lane > 0 and lane == self.bench.workers - 1
+        runner = Runner(self.pool, veteran=lane == 0 and self._shared.duration >= _VETERAN_FROM)
+        lends_core = lane > 0 and lane == self.pool.workers - 1
         counted: list[Avoid] = []
         try:
             while not self._stop.is_set() and self._shared.fuzzing.is_set():
-                if self.bench.is_full():
+                if self.pool.is_full():
                     self._wait_for_memory(runner)
                 elif lends_core and self.docket.needs_a_core():
                     self._record(lane, [])
                     self._stop.wait(0.25)
                 else:
-                    avoid = self._shared.records.avoid.get(self.bench.stack.device, ())
+                    avoid = self._shared.records.avoid.get(self.pool.stack.device, ())
                     if (cumulative := [a for a in avoid if is_cumulative(a)]) != counted:
                         counted = cumulative
                         runner.close()  # Its calls so far went uncounted.
@@ -76,19 +76,19 @@ class Lanes:
 
     def _wait_for_memory(self, runner: Runner) -> None:
         runner.close()
-        self.bench.waiting_for = "memory"
+        self.pool.waiting_for = "memory"
         self._stop.wait(10)
         runner.ready()
 
     def _run_batch(self, lane: int, runner: Runner, avoid: tuple[Avoid, ...]) -> None:
         paused = self.docket.paused_ops() | self._frozen_ops
-        batch = self.schedule.next_batch(self.bench.room(), paused)
+        batch = self.schedule.next_batch(self.pool.room(), paused)
         programs = [
             program
             for program in batch.programs
             if is_free(program, paused) and not any(program in some for some in self._frozen)
         ]
-        if batch.strategy is None and programs and not self.bench.room(1).holds(programs[0]):
+        if batch.strategy is None and programs and not self.pool.room(1).holds(programs[0]):
             self._shared.on_given(
                 programs.pop(), Outcome("out of memory", reason="it would not fit")
             )
@@ -105,7 +105,7 @@ class Lanes:
             self.schedule.charge(batch, time.monotonic() - started, len(outcomes))
             last, program = outcomes[-1], programs[len(outcomes) - 1]
             programs = programs[len(outcomes) :]
-            if went_down and not self.bench.claim_blame():
+            if went_down and not self.pool.claim_blame():
                 continue
             if batch.strategy is None:
                 self._shared.on_given(program, last)
@@ -119,7 +119,7 @@ class Lanes:
 
     def _triage(self, hangs: bool) -> None:
         lane, shared = "hangs" if hangs else "triage", self._shared
-        runner = Runner(self.bench, lambda program: self._record(lane, [program]))
+        runner = Runner(self.pool, lambda program: self._record(lane, [program]))
         casework = Casework(
             runner,
             shared.records,

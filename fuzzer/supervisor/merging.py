@@ -3,10 +3,10 @@
 from fuzzer.corpus.finding import Entry
 from fuzzer.program.outcomes import Failure, Site
 from fuzzer.program.steps import short_name
+from fuzzer.rules.identity import Fault, fit_together, joint_points, same_fault
 from fuzzer.supervisor.cases import culprit_of
 from fuzzer.supervisor.records import Records
 from fuzzer.triage.explain import rule_of
-from fuzzer.triage.identity import Fault, fit_together, joint_points, same_fault
 
 _MOST_POINTS = 1000
 _USUAL_NAMES = {"mm": "linear", "convolution": "conv2d", "index_select": "embedding"}

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import structlog
 
 from fuzzer.corpus.finding import Entry
-from fuzzer.corpus.workarounds import remedy_of
+from fuzzer.pool.runner import Runner
 from fuzzer.program import edits
-from fuzzer.program.remedies import Remedy, Workaround
 from fuzzer.program.steps import Program
+from fuzzer.program.workarounds import Route, Workaround
+from fuzzer.render.workarounds import route_of
 from fuzzer.supervisor.cases import culprit_of
 from fuzzer.supervisor.casework import Casework
 from fuzzer.supervisor.records import avoid_of
-from fuzzer.supervisor.runner import Runner
 from fuzzer.triage.trial import Budget, Spent, careful
 from fuzzer.triage.workaround import Search
 
@@ -66,15 +66,15 @@ def verify_together(
             search = _search(runner, entry, kept, others, relatives, budget)
             holds = False
             with contextlib.suppress(Spent):
-                holds = search is not None and search.verify(_remedies(kept)) is not None
+                holds = search is not None and search.verify(_routes(kept)) is not None
             if not holds:
                 kept.remove(entry)
                 dropped = True
     return kept
 
 
-def _remedies(entries: Sequence[Entry]) -> tuple[Remedy, ...]:
-    return tuple(remedy for entry in entries if (remedy := remedy_of(entry)))
+def _routes(entries: Sequence[Entry]) -> tuple[Route, ...]:
+    return tuple(route for entry in entries if (route := route_of(entry)))
 
 
 def _search(
@@ -88,8 +88,8 @@ def _search(
     finding, original = entry.finding, entry.original
     if finding.rule is None or finding.site is None:
         return None
-    remedies = _remedies(applied)
-    mended = {remedy.finding for remedy in remedies}
+    routes = _routes(applied)
+    mended = {route.finding for route in routes}
     unmended = (
         avoid_of(other, everywhere=True) for other in others if other.finding.id not in mended
     )
@@ -100,8 +100,8 @@ def _search(
         culprit_of(entry.case),
         original.program if whole else edits.only(original.program, original.failure.step),
         finding.site,
-        Remedy(finding.id, finding.headline, device, finding.rule, Workaround("cpu")),
-        remedies,
+        Route(finding.id, finding.headline, device, finding.rule, Workaround("cpu")),
+        routes,
         tuple(avoid for avoid in unmended if avoid),
         relatives(entry.case.failure.op),
         budget,

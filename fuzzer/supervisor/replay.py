@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fuzzer.corpus.finding import Case, subject
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.pool import CannotOpen, Pool
+from fuzzer.pool.runner import Runner
 from fuzzer.program import switches
 from fuzzer.program.outcomes import Failure, Outcome
 from fuzzer.program.steps import Program
+from fuzzer.settings import Settings
 from fuzzer.supervisor import devices
-from fuzzer.supervisor.bench import Bench, CannotOpen
 from fuzzer.supervisor.cases import culprit_of
-from fuzzer.supervisor.launcher import Launcher
-from fuzzer.supervisor.runner import Runner
-from fuzzer.supervisor.settings import Settings
 from fuzzer.triage.trial import careful
 
 
@@ -23,18 +23,18 @@ class Replayed:
     detail: str
 
 
-def bench_for(launcher: Launcher, settings: Settings, case: Case) -> Bench:
+def pool_for(launcher: Launcher, settings: Settings, case: Case) -> Pool:
     """Like the one that found it."""
     recorded = switches.portable(case.stack.switches)
     device = settings.devices[0] if settings.devices else case.stack.device
     flags = switches.changed_flags(case.stack.flags)
-    return devices.make_bench(launcher, settings, device, switches=recorded, flags=flags)
+    return devices.make_pool(launcher, settings, device, switches=recorded, flags=flags)
 
 
 def replay(
-    bench: Bench, case: Case, before: Callable[[Program], object] = lambda _: None
+    pool: Pool, case: Case, before: Callable[[Program], object] = lambda _: None
 ) -> Replayed:
-    runner = Runner(bench, before)
+    runner = Runner(pool, before)
     try:
         runner.ready()
         results = [_replay(runner, case, program) for program in (case.program, *case.also_running)]
@@ -59,7 +59,7 @@ def _replay(runner: Runner, case: Case, program: Program) -> Replayed:
     if outcome.verdict != "passed" or _was_unjudged(outcome, case):
         return Replayed("could not tell", f"{outcome.verdict}: {outcome.reason}".rstrip(": "))
     tries = f" {outcome.tries:,} times" if outcome.tries > 1 else ""
-    return Replayed("does not reproduce", f"passed{tries} on {runner.bench.stack}")
+    return Replayed("does not reproduce", f"passed{tries} on {runner.pool.stack}")
 
 
 def _was_unjudged(outcome: Outcome, case: Case) -> bool:

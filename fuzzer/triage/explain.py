@@ -10,8 +10,9 @@ from fuzzer.program import edits
 from fuzzer.program.outcomes import Failure, Site
 from fuzzer.program.rules import CALLS, Point, Rule
 from fuzzer.program.steps import FLOAT_TYPES, Action, Input, Loop, Program, label
-from fuzzer.triage import nearby, wording
-from fuzzer.triage.fit import FLOAT_VALUES, INDICES, Fit, fit
+from fuzzer.rules import wording
+from fuzzer.rules.fit import FLOAT_VALUES, INDICES, Fit, fit
+from fuzzer.triage import nearby
 from fuzzer.triage.trial import Culprit, Spent, Trial
 
 _FRESH_POINTS = 60

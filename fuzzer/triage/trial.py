@@ -9,8 +9,8 @@ from typing import Literal, Protocol
 from msgspec.structs import replace
 
 from fuzzer.program.outcomes import SILENT, Avoid, Failure, Focus, Outcome, Rate, Request
-from fuzzer.program.remedies import Remedy
 from fuzzer.program.steps import Program
+from fuzzer.program.workarounds import Route
 
 # How long a stalled worker is given: after a known hang, in fuzzing, or to rule out a compiler.
 Wait = Literal["short", "usual", "long"]
@@ -28,7 +28,7 @@ class Runner(Protocol):
         fresh: bool = False,
         alone: bool = False,
         wait: Wait = "usual",
-        remedies: tuple[Remedy, ...] = (),
+        routes: tuple[Route, ...] = (),
     ) -> Outcome:
         """`fresh`: in a new worker. `alone`: with the device otherwise idle."""
 

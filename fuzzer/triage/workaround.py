@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from fuzzer.program import edits
 from fuzzer.program.outcomes import Avoid, Outcome, Request, Site
-from fuzzer.program.remedies import FLAG_REMEDIES, SWITCH_REMEDIES, Remedy, Workaround
 from fuzzer.program.steps import Program
+from fuzzer.program.workarounds import FLAG_REMEDIES, SWITCH_REMEDIES, Route, Workaround
 from fuzzer.triage.nearby import Neighbourhood
 from fuzzer.triage.trial import Budget, Culprit, Runner, Spent, careful, wait_for
 
@@ -64,8 +64,8 @@ class Search:
     culprit: Culprit
     original: Program  # The failing step at its full size.
     site: Site
-    remedy: Remedy  # With any workaround.
-    others: tuple[Remedy, ...]  # A detour may launch other faults' kernels.
+    route: Route  # With any workaround.
+    others: tuple[Route, ...]  # A detour may launch other faults' kernels.
     avoid: tuple[Avoid, ...]  # Other faults that have no workaround.
     relatives: Sequence[Program]
     budget: Budget
@@ -75,22 +75,22 @@ class Search:
         self._deadline = time.monotonic() + 3 * self.budget.seconds
         dtypes = (v for name, v in self.site.kernel.features.items() if name.endswith(".dtype"))
         with contextlib.suppress(Spent):
-            for workaround in candidates(self.site, self.remedy.device, str(next(dtypes, ""))):
-                remedies = (*self.others, replace(self.remedy, workaround=workaround))
-                if (fresh := self.verify(remedies)) is not None:
+            for workaround in candidates(self.site, self.route.device, str(next(dtypes, ""))):
+                routes = (*self.others, replace(self.route, workaround=workaround))
+                if (fresh := self.verify(routes)) is not None:
                     verified = f"the shrunk case, the original and {fresh} fresh cases inside the rule pass"
                     return replace(
-                        workaround, verified=verified, cost=self._cost(workaround, remedies)
+                        workaround, verified=verified, cost=self._cost(workaround, routes)
                     )
         return None
 
-    def verify(self, remedies: tuple[Remedy, ...]) -> int | None:
+    def verify(self, routes: tuple[Route, ...]) -> int | None:
         """How many fresh cases passed, or None if anything that it should mend still fails."""
         self._deadline = max(self._deadline, time.monotonic() + self.budget.seconds / 2)
-        if self._run(self.culprit.program, remedies).verdict != "passed":
+        if self._run(self.culprit.program, routes).verdict != "passed":
             return None
         if self.runner.fits(self.original):
-            if self._run(self.original, remedies, avoid=self.avoid).verdict in (
+            if self._run(self.original, routes, avoid=self.avoid).verdict in (
                 "failed",
                 "invalid",
                 "unsupported",
@@ -105,7 +105,7 @@ class Search:
                 and time.monotonic() - started > self.budget.seconds / 10
             ):
                 break
-            outcome = self._run(program, remedies, avoid=self.avoid)
+            outcome = self._run(program, routes, avoid=self.avoid)
             if outcome.failure:
                 return None
             passed += outcome.verdict == "passed"
@@ -118,7 +118,7 @@ class Search:
         It must be asked with no workaround on, since another backend launches other kernels.
         """
         near = Neighbourhood(self.culprit.program, self.relatives, random.Random(1))
-        avoid = (Avoid(self.remedy.finding, self.remedy.rule, fatal=True, ops=None), *self.avoid)
+        avoid = (Avoid(self.route.finding, self.route.rule, fatal=True, ops=None), *self.avoid)
         found: list[Program] = []
         started = time.monotonic()
         for _ in range(_MOST_DRAWS):
@@ -130,27 +130,27 @@ class Search:
                 outcome = self.runner.run(
                     request, fresh=program.has_loop(), wait=wait_for(self.culprit.failure)
                 )
-                if outcome.verdict == "avoided" and outcome.reason == self.remedy.finding:
+                if outcome.verdict == "avoided" and outcome.reason == self.route.finding:
                     found.append(program)
         return found
 
-    def _run(self, program: Program, remedies: tuple[Remedy, ...], **options: object) -> Outcome:
+    def _run(self, program: Program, routes: tuple[Route, ...], **options: object) -> Outcome:
         if time.monotonic() > self._deadline or self.runner.takedowns >= self.budget.takedowns:
             raise Spent
         tries = self.culprit.rate.tries_to_see(0.9999 if program is self.culprit.program else 0.9)
         request = careful(program, tries=tries, seconds=self.budget.seconds / 2, **options)
         fresh = self.culprit.first_call or (program.has_loop() and program is self.culprit.program)
         return self.runner.run(
-            request, fresh=fresh, wait=wait_for(self.culprit.failure), remedies=remedies
+            request, fresh=fresh, wait=wait_for(self.culprit.failure), routes=routes
         )
 
-    def _cost(self, workaround: Workaround, remedies: tuple[Remedy, ...]) -> str:
+    def _cost(self, workaround: Workaround, routes: tuple[Route, ...]) -> str:
         """Against the same call, or where that would die, against one just outside the rule."""
         program = plain = self.culprit.program
         if not self.culprit.silent and program.sizes:
             name = max(program.sizes, key=lambda name: program.sizes[name])
             plain = edits.with_sizes(program, {name: program.sizes[name] - 1})
-        with_it, without = self._measure(program, remedies), self._measure(plain, ())
+        with_it, without = self._measure(program, routes), self._measure(plain, ())
         text = f"{with_it.device_seconds * 1e3:.2g} ms on the shrunk case"
         if without.verdict == "passed":
             text += f", against {without.device_seconds * 1e3:.2g} ms " + (
@@ -160,9 +160,9 @@ class Search:
             return f"{text}; peak device memory {with_it.peak_bytes:,} bytes, against {without.peak_bytes:,}"
         return f"{text}; memory: {_MEMORY.get(workaround.kind, 'nothing more')}"
 
-    def _measure(self, program: Program, remedies: tuple[Remedy, ...]) -> Outcome:
+    def _measure(self, program: Program, routes: tuple[Route, ...]) -> Outcome:
         request = careful(program, judge=False, measure=True)
-        runs = [self.runner.run(request, fresh=True, wait="short", remedies=remedies)]
+        runs = [self.runner.run(request, fresh=True, wait="short", routes=routes)]
         if runs[0].verdict == "passed" and not program.has_loop():
-            runs += [self.runner.run(request, remedies=remedies) for _ in range(2)]
+            runs += [self.runner.run(request, routes=routes) for _ in range(2)]
         return min(runs, key=lambda outcome: outcome.device_seconds)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from fuzzer.ops.flags import read_flags
 from fuzzer.program.outcomes import Stack
 from fuzzer.program.switches import recordable
+from fuzzer.worker.flags import read_flags
 
 
 class Device:

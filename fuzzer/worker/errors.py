@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from fuzzer.backends import messages
+from fuzzer.ops import calls
 from fuzzer.ops.table import OPS
-from fuzzer.program import messages
+from fuzzer.oracle.reference import Reference
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import Failure, Verdict
 from fuzzer.program.steps import Call, Program, Step
-from fuzzer.worker import calls
 from fuzzer.worker.device import Device
-from fuzzer.worker.reference import Reference
 
 _BASIC_ELEMENTS = 2**14  # Above this, a refusal may be a documented size limit.
 

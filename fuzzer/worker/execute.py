@@ -10,7 +10,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from fuzzer.ops import recipes
+from fuzzer.ops import calls
+from fuzzer.oracle import checksum
+from fuzzer.oracle import judge as oracle
+from fuzzer.oracle.reference import Reference
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import (
     Checked,
@@ -33,10 +36,10 @@ from fuzzer.program.steps import (
     Step,
     op_of,
 )
-from fuzzer.worker import calls, checksum, errors, evidence, oracle, transfers
+from fuzzer.runtime import recipes
+from fuzzer.worker import errors, evidence, transfers
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import Memory
-from fuzzer.worker.reference import Reference
 from fuzzer.worker.watch import Avoided, Watch
 
 

@@ -11,13 +11,13 @@ import torch
 from msgspec.structs import replace
 
 from fuzzer.ops.custom import run_file
-from fuzzer.ops.flags import apply_flags
 from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import Launch, Outcome, Refusal, Reply, Request, WorkerSettings
 from fuzzer.program.progress import Progress
 from fuzzer.worker.device import Device
 from fuzzer.worker.evidence import kernel_names
 from fuzzer.worker.execute import Execution
+from fuzzer.worker.flags import apply_flags
 from fuzzer.worker.watch import Watch
 
 _MEMORY_SECONDS = 2

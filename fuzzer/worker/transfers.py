@@ -5,12 +5,12 @@ from typing import cast
 
 from torch import Tensor
 
-from fuzzer.ops import kernels, recipes
-from fuzzer.program import messages
+from fuzzer.backends import messages
+from fuzzer.ops.calls import HOST
 from fuzzer.program.progress import Progress
 from fuzzer.program.sizes import Size
 from fuzzer.program.steps import Input, Program, TypeName, plain_values
-from fuzzer.worker.calls import HOST
+from fuzzer.runtime import kernels, recipes
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import viewed_like
 from fuzzer.worker.watch import Watch

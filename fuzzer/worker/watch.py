@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fuzzer.ops import kernels, recipes
-from fuzzer.ops.features import features_of
 from fuzzer.program.outcomes import Avoid, Focus, Request
 from fuzzer.program.rules import CALLS, Kernel
 from fuzzer.program.steps import Action, Step, label
+from fuzzer.runtime import kernels, recipes
+from fuzzer.runtime.features import features_of
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import viewed_like
 

@@ -1,0 +1,1 @@
+"""Is this result right? Tensors go in, and a verdict comes out."""

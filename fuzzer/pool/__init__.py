@@ -1,0 +1,1 @@
+"""Starts, watches and ends workers, and runs programs through them."""

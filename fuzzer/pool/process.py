@@ -1,0 +1,197 @@
+"""One worker process, seen from outside. Nothing that it does can hold us up for long."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from msgspec.structs import replace
+
+from fuzzer import platforms
+from fuzzer.backends import messages
+from fuzzer.pool.growth import GrowthWatch
+from fuzzer.pool.stalls import Patience, StallWatch
+from fuzzer.program.codec import pack, unpack
+from fuzzer.program.outcomes import (
+    Checked,
+    Failure,
+    Launch,
+    Outcome,
+    Refusal,
+    Reply,
+    Request,
+    Stack,
+    Symptom,
+    WorkerSettings,
+    failing_op,
+)
+from fuzzer.program.progress import Progress
+from fuzzer.program.rules import Kernel
+from fuzzer.program.steps import Program, op_of
+from fuzzer.worker import entry
+
+_POLL_SECONDS = 0.1
+_TAIL_BYTES = 4000
+_MOST_OUTPUT_BYTES = 2**20
+_OUTGROWN = Outcome("out of memory", reason="it nearly filled the host", retire=True)
+
+
+class Stopped(Exception):
+    """The run is over."""
+
+
+class Worker:
+    def __init__(
+        self, context: Any, settings: WorkerSettings, stem: Path, stop: threading.Event
+    ) -> None:
+        self._stop = stop
+        self._paths = stem.with_suffix(".progress"), stem.with_suffix(".output")
+        self._progress = Progress.create(self._paths[0])
+        self._output = self._paths[1].open("w+b", buffering=0)
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=entry.main, args=(theirs, pack(settings), *map(str, self._paths))
+        )
+        self._handle: psutil.Process | None = None
+        self.slowest = Patience(0, 0)  # The longest device call that did return.
+        try:
+            self._process.start()
+            # By its id: after the forkserver's death, multiprocess can no longer kill it.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._handle = psutil.Process(self._process.pid)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            theirs.close()
+
+    def open(self, patience: Patience) -> Stack | Refusal | Outcome:
+        reply = self._receive([Program()], patience)
+        assert not isinstance(reply, Launch)
+        self.slowest = Patience(0, 0)
+        self._take_output()
+        return reply[-1] if isinstance(reply, list) else reply
+
+    def run(self, requests: Sequence[Request], patience: Patience) -> list[Outcome]:
+        """The outcomes of the first few requests. Only the last of them can be a failure."""
+        with contextlib.suppress(OSError):  # If it is dead, the reply says how.
+            self._connection.send_bytes(pack(requests))
+        programs = [request.program for request in requests]
+        kernels: list[Kernel] = []
+        while isinstance(reply := self._receive(programs, patience), Launch):
+            kernels.append(reply.kernel)
+            del kernels[:-200]
+        assert isinstance(reply, list)
+        last = replace(reply[-1], kernels=tuple(kernels))
+        return [*reply[:-1], _with_output(last, programs[len(reply) - 1], self._take_output())]
+
+    def close(self) -> None:
+        """Kills it. A worker that is stuck in the driver may outlast even that."""
+        if self._handle:
+            with contextlib.suppress(psutil.Error):
+                for process in *self._handle.children(recursive=True), self._handle:
+                    process.kill()
+            self._process.join(2)
+        self._connection.close()
+        self._progress.close()
+        self._output.close()
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _receive(self, programs: Sequence[Program], patience: Patience) -> Reply:
+        watch = growth = None
+        try:
+            while not self._connection.poll(_POLL_SECONDS):
+                if self._stop.is_set():
+                    raise Stopped
+                if self._handle is None or not self._process.is_alive():
+                    return self._cut_short(programs, self._death)
+                if os.fstat(self._output.fileno()).st_size > _MOST_OUTPUT_BYTES:
+                    self._output.truncate(0)
+                growth = growth or GrowthWatch(self._handle)
+                if programs[0].steps and growth.is_too_large():
+                    return self._cut_short(programs, lambda _: _OUTGROWN)
+                watch = watch or StallWatch(self._handle, patience)
+                if watch.is_stuck(self._progress.read()):
+                    return self._cut_short(programs, partial(self._hang, watch=watch))
+            reply: Reply = unpack(self._connection.recv_bytes(), Reply)  # type: ignore[arg-type]
+        except (EOFError, OSError, ValueError):
+            return self._cut_short(programs, self._death)
+        if watch:
+            self.slowest = self.slowest.covering(watch.longest)
+        return reply
+
+    def _cut_short(
+        self, programs: Sequence[Program], ending: Callable[[Program], Outcome]
+    ) -> list[Outcome]:
+        """The programs before the last did not fail, but their counts died with the worker."""
+        place = self._progress.read().request
+        return [*[Outcome("unjudged")] * place, ending(programs[place])]
+
+    def _take_output(self, keep: bool = False) -> str:
+        size = os.fstat(self._output.fileno()).st_size
+        if not size:
+            return ""
+        self._output.seek(max(size - _TAIL_BYTES, 0))
+        tail = self._output.read(_TAIL_BYTES)
+        if not keep:
+            self._output.truncate(0)
+        return tail.decode(errors="replace").partition("\nExtension modules:")[0]
+
+    def _death(self, program: Program) -> Outcome:
+        self._process.join(5)
+        if self._stop.is_set():
+            raise Stopped
+        code, output = self._process.exitcode, self._take_output(keep=True)
+        if code is not None and platforms.killed_from_outside(code):
+            return Outcome(
+                "lost", reason=f"killed from outside ({platforms.exit_name(code)})", retire=True
+            )
+        meaning, saying = messages.meaning(output)
+        if meaning == "out of memory":
+            return Outcome("out of memory", reason=saying, retire=True)
+        how = "its pipe closed" if code is None else platforms.exit_name(code)
+        message = ": ".join(filter(None, (f"died of {how}", messages.telling_line(output))))
+        cause = saying if meaning == "missing binary" else ""
+        return self._ended(program, "crash", message, cause)
+
+    def _hang(self, program: Program, watch: StallWatch) -> Outcome:
+        assert self._handle
+        with contextlib.suppress(psutil.Error):
+            platforms.ask_for_stack(self._handle)
+            time.sleep(0.1)
+        return self._ended(program, "hang", watch.describe())
+
+    def _ended(self, program: Program, symptom: Symptom, message: str, cause: str = "") -> Outcome:
+        at = self._progress.read()
+        step = next((step for step in program.steps if step.name == at.step), None)
+        if program.steps and (step is None or at.phase in ("reference", "idle")):
+            return Outcome(
+                "lost", reason=f"outside the device: {message}", step=at.step, retire=True
+            )
+        name, op = (step.name, failing_op(step, at.phase)) if step else ("", "open")
+        failure = Failure(symptom, name, op, at.phase, message, at.backward, cause)
+        checked = (Checked(op + " backward" * at.backward, program.dtype, "failed"),)
+        return Outcome("failed", failure, checked, step=name, tries=at.attempt + 1, retire=True)
+
+
+def _with_output(outcome: Outcome, program: Program, output: str) -> Outcome:
+    """Some drivers only print their errors and fallbacks."""
+    if not output:
+        return outcome
+    if outcome.failure:
+        return replace(outcome, failure=replace(outcome.failure, stderr=output))
+    if line := messages.telling_line(output):
+        step = (program.calls() or program.steps)[-1]
+        failure = Failure("error", step.name, op_of(step), "synchronize", line, stderr=output)
+        return replace(outcome, verdict="failed", failure=failure, retire=True)
+    if messages.fell_back(output):
+        checked = tuple(replace(one, verdict="cpu fallback") for one in outcome.checked)
+        return replace(outcome, verdict="cpu fallback", checked=checked)
+    return outcome

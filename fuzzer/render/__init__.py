@@ -1,0 +1,1 @@
+"""Writes repro.py, report.md, the page and workarounds.py."""

@@ -1,0 +1,110 @@
+"""Renders the morning report: one HTML page that needs no network."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import jinja2
+
+from fuzzer.corpus.finding import Entry
+from fuzzer.corpus.status import Cell, Status
+from fuzzer.program.steps import TypeName, short_name
+from fuzzer.render import advice, markdown, repro
+
+_PLOT_WIDTH = 460
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Failing and passing cases along one named size."""
+
+    size: str
+    marks: list[tuple[float, bool, int]]  # Position, whether it failed, and the size.
+    ticks: list[tuple[float, int]]
+
+
+def render(entries: Sequence[Entry], status: Status | None, damaged: Sequence[str] = ()) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    confirmed = [entry for entry in entries if entry.finding.status == "confirmed"]
+    coverage = status.tally.coverage if status else {}
+    used = {dtype for row in coverage.values() for dtype in row}
+    failing = {
+        op for op, row in coverage.items() if any("failed" in c.verdicts for c in row.values())
+    }
+    broken = [entry for entry in confirmed if not entry.finding.fixed_on]
+    return environment.get_template("page.html").render(
+        status=status,
+        broken=broken,
+        fixed=[entry for entry in confirmed if entry.finding.fixed_on],
+        unsure=[entry for entry in entries if entry.finding.status != "confirmed"],
+        damaged=damaged,
+        dtypes=[dtype for dtype in get_args(TypeName) if dtype in used],
+        ops=sorted(
+            {*coverage, *(status.ops if status else ())},
+            key=lambda op: (op not in failing, short_name(op)),
+        ),
+        cell=lambda op, dtype: _cell(coverage.get(op, {}).get(dtype)),
+        facts=lambda entry: markdown.facts(entry) | markdown.stack_facts(entry),
+        script=lambda entry: repro.render(entry.case, entry.finding),
+        plots=_plots,
+        advice=advice.for_maintainers,
+        short_name=short_name,
+    )
+
+
+def _short(number: float) -> str:
+    for limit, unit in (1e9, "G"), (1e6, "M"), (1e3, "k"):
+        if number >= limit:
+            return f"{number / limit:.{number < 10 * limit:d}f}{unit}"
+    return str(number)
+
+
+def _cell(cell: Cell | None) -> tuple[str, str]:
+    """Its style and its text."""
+    verdicts = cell.verdicts if cell else {}
+    passed, failed = verdicts.get("passed", 0), verdicts.get("failed", 0)
+    if failed or verdicts.get("avoided"):
+        counts = (
+            f"{_short(verdicts[v])} {v}" for v in ("failed", "avoided", "passed") if v in verdicts
+        )
+        return "failed", ", ".join(counts)
+    if cell and passed:
+        return "passed", f"{_short(passed)} up to {_short(cell.largest)}"
+    return (
+        ("skipped", max(verdicts, key=lambda v: verdicts[v]))
+        if verdicts
+        else ("untried", "not tried")
+    )
+
+
+def _plots(entry: Entry) -> list[Plot]:
+    """One for each size that matters. It leaves out cases that pass for some other reason."""
+    sizes, rule = entry.case.program.sizes, entry.finding.rule
+    names = [name for name, size in sizes.items() if size > 2] or list(sizes)[:1]
+    categories = [c for c in rule.conditions if c.test == "in" and not c.modulus] if rule else []
+    plots = []
+    for name in names:
+        points = [
+            p
+            for p in entry.points
+            if p.sizes.get(name) and all(c.holds(p.features) for c in categories)
+        ]
+        marks = sorted({(point.sizes[name], point.failed) for point in points})
+        if len(marks) > 2 and marks[0][0] < marks[-1][0]:
+            low, high = math.log(marks[0][0]), math.log(marks[-1][0])
+            at = {
+                size: round((math.log(size) - low) / (high - low) * _PLOT_WIDTH, 1)
+                for size, _ in marks
+            }
+            edge = [sizes[name]] if 40 < at.get(sizes[name], 0) < _PLOT_WIDTH - 40 else []
+            ticks = [(at[size], size) for size in (marks[0][0], *edge, marks[-1][0])]
+            plots.append(Plot(name, [(at[size], failed, size) for size, failed in marks], ticks))
+    return plots

@@ -1,0 +1,153 @@
+"""A program's steps as Python statements."""
+
+import math
+from collections.abc import Callable
+
+from fuzzer.ops.table import OPS, is_custom
+from fuzzer.program.layouts import PLAIN, Layout
+from fuzzer.program.sizes import Size, shape_of, substitute
+from fuzzer.program.steps import Action, Arg, Call, DType, Input, Place, Program, Ref, Values
+from fuzzer.render.source import helper_names
+
+_RESERVED = {
+    "torch",
+    "math",
+    "os",
+    "sys",
+    "device",
+    "got",
+    "expected",
+    "gradient",
+    "wrong",
+    "before",
+}
+
+
+def variable(name: str) -> str:
+    return f"{name}_" if name in _RESERVED | helper_names() else name
+
+
+def indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+class Statements:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._ones = {name: 1 for name, size in program.sizes.items() if size == 1}
+
+    def sizes(self) -> list[str]:
+        return [f"{name} = {size}" for name, size in self.program.sizes.items() if size != 1]
+
+    def tensor(self, ref: Ref) -> str:
+        step = self.program.step(ref.name)
+        several = isinstance(step, Call) and OPS[step.op].several
+        return variable(ref.name) + (f"[{ref.index}]" if several else "")
+
+    def argument(
+        self, arg: Arg, tensor: Callable[[Ref], str] | None = None, reference: Call | None = None
+    ) -> str:
+        if isinstance(arg, Ref):
+            return (tensor or self.tensor)(arg)
+        if isinstance(arg, tuple):
+            items = [self.argument(item, tensor, reference) for item in arg]
+            period = next((n for n in range(1, 6) if items == items[:n] * (len(items) // n)), 0)
+            if period and len(items) > 8:
+                return f"({', '.join(items[:period])},) * {len(items) // period}"
+            return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        if isinstance(arg, Size):
+            return str(substitute(arg, self._ones))
+        if isinstance(arg, DType):
+            name = arg.name or self.program.dtype
+            widens = reference and not OPS[reference.op].exact and "float" in name
+            return "torch.float64" if widens else f"torch.{name}"
+        if isinstance(arg, Place):
+            return '"cpu"' if arg.host or reference else "device"
+        if isinstance(arg, float) and not math.isfinite(arg):
+            return f'float("{arg}")'
+        return repr(arg)
+
+    def expression(
+        self,
+        call: Call,
+        tensor: Callable[[Ref], str] | None = None,
+        reference: bool = False,
+        function: str | None = None,
+    ) -> str:
+        of = call if reference else None
+        args = [self.argument(arg, tensor, of) for arg in call.args]
+        if call.tiles and not reference:
+            args[0] += f".repeat({self.argument(call.tiles)}, 1)"
+        args += [f"{name}={self.argument(arg, tensor, of)}" for name, arg in call.kwargs.items()]
+        if is_custom(call.op):
+            function = call.op.replace(".", "_") + "_reference" * reference
+        if call.op == "Tensor.__getitem__" and len(args) == 2:
+            return f"{args[0]}[{args[1]}]"
+        if call.op.startswith("Tensor.") and call.args and isinstance(call.args[0], Ref):
+            return f"{args[0]}.{call.op.removeprefix('Tensor.')}({', '.join(args[1:])})"
+        return f"{function or call.op.replace('Tensor.', 'torch.Tensor.')}({', '.join(args)})"
+
+    def recipe(self, values: Values, shape: str, dtype: str) -> str:
+        low = values.axis if values.kind == "distinct" else values.low
+        ends = f"{self.argument(low)}, {self.argument(values.high)}"
+        return f"{values.kind}({values.seed}, {shape}, {ends}, {dtype})"
+
+    def laid_out(self, host: str, layout: Layout, shape: tuple[int, ...]) -> str:
+        if layout == PLAIN:
+            return host
+        return f"strided({host}, strides={layout.strides(shape)}, offset={layout.offset})"
+
+    def host_input(self, step: Input) -> str:
+        dtype = f"torch.{step.dtype or self.program.dtype}"
+        made = self.recipe(step.values, self.argument(step.shape), dtype)
+        return self.laid_out(made, step.layout, shape_of(step.shape, self.program.sizes))
+
+    def upload(self, step: Input, host: str) -> str:
+        options = ", non_blocking=True" * step.non_blocking
+        if step.layout == PLAIN:
+            host += ".pin_memory()" * step.pinned
+            return host if step.on_host else f"{host}.to(device{options})"
+        if not step.pinned and not step.non_blocking:
+            return host if step.on_host else f"move({host}, device)"
+        base = f"storage({host})" + ".pin_memory()" * step.pinned
+        shape = shape_of(step.shape, self.program.sizes)
+        view = f".as_strided({shape}, {step.layout.strides(shape)}, {step.layout.offset})"
+        return base + ("" if step.on_host else f".to(device{options})") + view
+
+    def run(self, call: Call) -> list[str]:
+        lines = []
+        for ref in call.backward.operands if call.backward else ():
+            if self.tensor(ref) != variable(ref.name):
+                lines.append(f"{variable(ref.name)} = list({variable(ref.name)})")
+            lines.append(f"{self.tensor(ref)} = {self.tensor(ref)}.detach().requires_grad_()")
+        modes = []
+        if call.autocast:
+            modes.append(f"torch.autocast(device.type, torch.{call.autocast})")
+        if call.attention:
+            backend = f"torch.nn.attention.SDPBackend.{call.attention}"
+            modes.append(f"torch.nn.attention.sdpa_kernel({backend})")
+        statement = f"{variable(call.name)} = {self.expression(call)}"
+        return lines + (
+            [f"with {', '.join(modes)}:", *indented([statement])] if modes else [statement]
+        )
+
+    def backward(self, call: Call) -> list[str]:
+        """Leaves the result's gradient, on the host, in `gradient`."""
+        assert call.backward
+        result, layout = self.tensor(Ref(call.name)), call.backward.layout
+        made = self.recipe(call.backward.values, f"{result}.shape", f"{result}.dtype")
+        shape = shape_of(call.shape or (), self.program.sizes)
+        moved = "gradient.to(device)" if layout == PLAIN else "move(gradient, device)"
+        leaves = self.argument(call.backward.operands)
+        return [
+            f"gradient = {self.laid_out(made, layout, shape)}",
+            f"gradients = torch.autograd.grad({result}, {leaves}, {moved})",
+        ]
+
+    def action(self, step: Action) -> str:
+        if step.target:
+            return f"del {variable(step.target.name)}"
+        if step.op == "dirty":
+            filled = f"torch.full(({self.argument(step.elements)},), math.nan, device=device)"
+            return f"{filled}  # Freed at once, for the next result to land in."
+        return f"backend.{step.op}()"

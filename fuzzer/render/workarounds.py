@@ -1,0 +1,129 @@
+"""Renders workarounds.py: one module that needs only torch."""
+
+import ast
+import textwrap
+import tokenize
+from collections.abc import Sequence
+from pathlib import Path
+
+from fuzzer.corpus.finding import Entry
+from fuzzer.errors import UsageError
+from fuzzer.program.rules import CALLS, Condition
+from fuzzer.program.workarounds import Route, switches_of
+from fuzzer.render.source import definitions_for
+
+_DETOURS = {"formula": "written_out", "contiguous": "contiguous", "cpu": "on_cpu"}
+_VALUE_MARGIN = 0.25  # Thresholds on float values are approximate.
+_HEADER = '''"""Workarounds for this GPU stack's faults. Import this module first, before torch.
+
+Written by `fuzzer workarounds`. It reroutes only the calls that match a rule: see ROUTES, at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import threading
+import warnings
+
+SWITCHES = {switches}
+
+for _name, _value in SWITCHES.items():
+    if os.environ.get(_name) != _value and "torch" in sys.modules:
+        warnings.warn(
+            f"torch is already imported, so it may be too late for {{_name}}={{_value}}. "
+            "Import workarounds first, or set the variable before Python starts.",
+            stacklevel=2,
+        )
+    os.environ[_name] = _value
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map'''
+
+
+def route_of(entry: Entry) -> Route | None:
+    finding = entry.finding
+    if finding.rule is None or finding.workaround is None:
+        return None
+    device = entry.case.stack.device.partition(":")[0]
+    return Route(finding.id, finding.headline, device, finding.rule, finding.workaround)
+
+
+def render(routes: tuple[Route, ...], unavoided: Sequence[str] = ()) -> str:
+    code = "\n\n".join(map(_route, routes))
+    notes = ["# NOT AVOIDED", *(_comment(line) for line in unavoided)] if unavoided else []
+    header = _HEADER.format(switches=switches_of(routes))
+    parts = [header, *definitions_for(code), f"# ROUTES\n\n{code}", "\n".join(notes)]
+    return "\n\n\n".join(filter(None, parts)).rstrip() + "\n"
+
+
+def switches_in(path: Path) -> dict[str, str]:
+    """Read, not run: a worker needs them before it imports torch."""
+    try:
+        with tokenize.open(path) as file:
+            statements = ast.parse(file.read()).body
+        for statement in statements:
+            match statement:
+                case ast.Assign([ast.Name("SWITCHES")], value):
+                    return {str(name): str(v) for name, v in ast.literal_eval(value).items()}
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (SyntaxError, ValueError, AttributeError) as error:
+        raise UsageError(f"{path} is not a workarounds module: {error}") from None
+    return {}
+
+
+def _comment(text: str) -> str:
+    plain = "".join(c if c.isprintable() else " " for c in text)
+    return textwrap.fill(plain, 100, initial_indent="# ", subsequent_indent="#   ")
+
+
+def _route(route: Route) -> str:
+    workaround, rule = route.workaround, route.rule
+    comments = [
+        _comment(f"{route.finding}: {route.headline}"),
+        _comment(f"Workaround: {workaround}."),
+    ]
+    if workaround.kind in ("switch", "flag"):
+        return "\n".join([*comments, *workaround.flag_statements()])
+    detour = _DETOURS.get(workaround.kind, "sum_in_halves")
+    if workaround.kind == "dtype":
+        detour = f"functools.partial(in_dtype, dtype=torch.{workaround.detail})"
+    elif workaround.kind == "halves" and workaround.detail != "dim":
+        detour = f"functools.partial(in_halves, axis={workaround.detail!r})"
+    conditions = [c for c in rule.conditions if _is_checked(c, route)]
+    test = " and ".join(map(_test, conditions)) or "True"
+    arguments = [repr(rule.kernel), repr(route.device), f"lambda f: {test}", detour]
+    arguments += ["reads_values=True"] * any(condition.needs_values() for condition in conditions)
+    return "\n".join([*comments, "reroute(", *(f"    {argument}," for argument in arguments), ")"])
+
+
+def _is_checked(condition: Condition, route: Route) -> bool:
+    """Leaving a condition out reroutes more calls, which is safe."""
+    if "." in route.rule.kernel:  # Callers may pass any other argument by position or by name.
+        return (
+            condition.feature.startswith("arg0.")
+            and "requires_grad" not in condition.feature
+            and not condition.needs_values()
+        )
+    # Reading values waits for the device, which costs more than any detour that stays on it.
+    return condition.feature != CALLS and (
+        not condition.needs_values() or route.workaround.kind == "cpu"
+    )
+
+
+def _test(condition: Condition) -> str:
+    term = f"f({condition.feature!r})" + f" % {condition.modulus}" * bool(condition.modulus)
+    value = condition.values[0]
+    if condition.test in ("in", "not in"):
+        if len(condition.values) > 1:
+            return f"{term} {condition.test} {condition.values!r}"
+        return f"{term} {'==' if condition.test == 'in' else '!='} {value!r}"
+    if condition.needs_values() and isinstance(value, float):
+        value += abs(value) * (-_VALUE_MARGIN if ">" in condition.test else _VALUE_MARGIN)
+    test = f"{term} {condition.test} {value!r}"
+    return f"({term} is None or {test})" if condition.needs_values() else test

@@ -1,0 +1,1 @@
+"""Fits, compares and words rules. Nothing here runs a program."""

@@ -1,0 +1,1 @@
+"""The code that generated files carry copies of. It needs only torch."""

@@ -1,0 +1,272 @@
+"""Ways around a faulty kernel, and the hooks that apply them. workarounds.py carries a copy."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
+
+from fuzzer.program.rules import read
+from fuzzer.runtime.features import features_of
+from fuzzer.runtime.formulas import (
+    affine,
+    gelu,
+    log_softmax,
+    mish,
+    rms_norm,
+    scaled_dot_product_attention,
+    silu,
+    softmax,
+)
+from fuzzer.runtime.kernels import identify
+
+When = Callable[[Callable[[str], Any]], bool]
+_LIBRARIES: list[Any] = []
+_ROUTES: dict[str, list[tuple[str, When, Callable[..., Any], bool]]] = {}
+_UNDER_WAY = threading.local()
+
+
+class Launch:
+    """One call of a kernel. `again` makes the call with other arguments, and other routes apply."""
+
+    def __init__(self, op: Any, name: str, named: dict[str, Any], args: Any, kwargs: Any) -> None:
+        self.op, self.name, self.named, self.args, self.kwargs = op, name, named, args, kwargs
+        self.tensors = [t for t in tree_flatten((args, kwargs))[0] if isinstance(t, Tensor)]
+        schema = getattr(op, "_schema", None)
+        given = dict(zip((p.name for p in schema.arguments), args)) | kwargs if schema else {}
+        written = (p.name for p in schema.arguments if p.alias_info) if schema else ()
+        self.written = [given[name] for name in written if isinstance(given.get(name), Tensor)]
+
+    def again(self, change: Callable[[Tensor], Tensor]) -> Any:
+        changed = {id(tensor): change(tensor) for tensor in self.tensors}
+        args, kwargs = tree_map(lambda arg: changed.get(id(arg), arg), (self.args, self.kwargs))
+        result = self.op(*args, **kwargs)
+        for tensor in self.written:
+            if changed[id(tensor)] is not tensor:
+                tensor.resize_(changed[id(tensor)].shape).copy_(changed[id(tensor)])
+        return result
+
+    def finish(self, result: Any) -> Any:
+        """Give a result the device, dtype and place that the caller expects."""
+        floats = [t for t in self.tensors if t.is_floating_point()]
+        floats = floats[:1] if "norm" in self.name else [t for t in floats if t.dim()] or floats
+        like = functools.reduce(torch.promote_types, [t.dtype for t in floats] or [torch.float32])
+        like = torch.float32 if self.named.get("half_to_float") else self.named.get("dtype") or like
+        device = max((t.device for t in self.tensors), key=lambda device: device.type != "cpu")
+        if self.written and isinstance(result, Tensor):
+            return self.written[0].resize_(result.shape).copy_(result)
+        if isinstance(result, Tensor):
+            return result.to(device, like if result.is_floating_point() else result.dtype)
+        keeps_statistics = "norm" in self.name and "backward" not in self.name  # In float32.
+        return tuple(
+            t if t is None else t.to(device) if keeps_statistics and place else self.finish(t)
+            for place, t in enumerate(result)
+        )
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+@contextlib.contextmanager
+def _reentrant() -> Iterator[None]:
+    """Let the route that is under way apply to the calls that its detour makes."""
+    route = _UNDER_WAY.routes.pop()
+    try:
+        yield
+    finally:
+        _UNDER_WAY.routes.append(route)
+
+
+def written_out(launch: Launch) -> Any:
+    """The op's textbook formula, in float32."""
+    a = tree_map(lambda arg: _widened(arg) if isinstance(arg, Tensor) else arg, launch.named)
+    if launch.name == "scaled_dot_product_attention":
+        if a["dropout_p"]:
+            return launch.again(lambda tensor: tensor)
+        options = {
+            key: a[key] for key in ("attn_mask", "is_causal", "scale", "enable_gqa") if key in a
+        }
+        result = scaled_dot_product_attention(a["query"], a["key"], a["value"], **options)
+        return result.to(launch.named["query"].dtype)
+    x = a["input"]
+    if launch.name == "layer_norm":
+        dims = list(range(-len(a["normalized_shape"]), 0))
+        mean = x.mean(dims, keepdim=True)
+        scale = ((x - mean).square().mean(dims, keepdim=True) + a["eps"]).rsqrt()
+        return launch.finish((affine((x - mean) * scale, a["weight"], a["bias"]), mean, scale))
+    if launch.name == "rms_norm":
+        eps = torch.finfo(x.dtype).eps if a["eps"] is None else a["eps"]
+        return launch.finish(rms_norm(x, a["normalized_shape"], a["weight"], eps=eps))
+    formulas: dict[str, Callable[..., Tensor]] = {"softmax": softmax, "log_softmax": log_softmax}
+    formulas |= {"gelu": gelu, "silu": silu, "mish": mish}
+    options = {key: a[key] for key in ("dim", "approximate") if key in a}
+    return launch.finish(formulas[launch.name](x, **options).contiguous())
+
+
+def contiguous(launch: Launch) -> Any:
+    """Fresh, densely packed copies of the operands."""
+
+    def packed(tensor: Tensor) -> Tensor:
+        keep = any(tensor is other for other in launch.written)
+        return tensor if keep else tensor.clone(memory_format=torch.contiguous_format)
+
+    return launch.again(packed)
+
+
+def in_dtype(launch: Launch, dtype: torch.dtype) -> Any:
+    """The same kernel at a higher precision."""
+    return launch.finish(launch.again(lambda t: t.to(dtype) if t.is_floating_point() else t))
+
+
+def in_halves(launch: Launch, axis: str) -> Any:
+    """A matrix product in two parts. Each part is halved again until it is outside the rule."""
+    a = launch.named
+    left, right = a["mat1"], a["mat2"]
+    size = {"rows": left.shape[-2], "columns": right.shape[-1], "inner": left.shape[-1]}[axis]
+    if size < 2:
+        return launch.again(lambda tensor: tensor)
+    with _reentrant():
+        if axis == "inner":
+            pairs = zip(_widened(left).tensor_split(2, -1), _widened(right).tensor_split(2, -2))
+            result = torch.add(
+                *(first.contiguous() @ second.contiguous() for first, second in pairs)
+            )
+        elif axis == "rows":
+            result = torch.cat([part.contiguous() @ right for part in left.tensor_split(2, -2)], -2)
+        else:
+            result = torch.cat([left @ part.contiguous() for part in right.tensor_split(2, -1)], -1)
+    if "bias" in a:
+        result = _widened(result) * a["alpha"]
+        result = result + _widened(a["bias"]) * a["beta"] if a["beta"] else result
+    return launch.finish(result)
+
+
+def sum_in_halves(launch: Launch) -> Any:
+    """A sum in two parts along its first reduced axis."""
+    x, dims = launch.named["input"], launch.named.get("dim") or [0]
+    if launch.written or not x.dim() or x.shape[dims[0]] < 2:
+        return launch.again(lambda tensor: tensor)
+    with _reentrant():
+        parts = (_widened(part) for part in x.tensor_split(2, dims[0]))
+        return launch.finish(
+            torch.add(*(launch.op(p, *launch.args[1:], **launch.kwargs) for p in parts))
+        )
+
+
+def on_cpu(launch: Launch) -> Any:
+    """The same kernel on the host."""
+
+    def fetched(tensor: Tensor) -> Tensor:
+        return _widened(tensor.clone(memory_format=torch.contiguous_format).cpu())
+
+    return launch.finish(launch.again(fetched))
+
+
+def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
+    under_way = _UNDER_WAY.__dict__.setdefault("routes", [])
+    target = launch.kwargs.get("device")
+    devices = {t.device.type for t in launch.tensors} | {getattr(target, "type", None)}
+    for route in _ROUTES.get(launch.name, ()):
+        device, when, detour, reads_values = route
+        if device not in devices or route in under_way:
+            continue
+        under_way.append(route)
+        try:
+            features = features_of(launch.named, reads_values)
+            try:
+                applies = when(functools.partial(read, features))
+            except TypeError:  # The call lacks an argument that the rule compares.
+                applies = False
+            if applies:
+                is_kernel = hasattr(launch.op, "_schema")  # So autocast has had its turn.
+                with torch._C._DisableAutocast() if is_kernel else contextlib.nullcontext():
+                    return detour(launch)
+        finally:
+            under_way.pop()
+    return original(*launch.args, **launch.kwargs)
+
+
+def _rewrapped(arg: Any, args: Any) -> Any:
+    """Python gets a scalar operand as a number. Make it a tensor that promotes as a number does."""
+    if not isinstance(arg, int | float):
+        return arg
+    other = next((t for t in args if isinstance(t, Tensor)), None)
+    own = {float: torch.float64, bool: torch.bool}.get(type(arg), torch.int64)
+    if other is not None and not (other.dim() and other.is_floating_point()):
+        own = torch.result_type(other, arg)
+    return torch.scalar_tensor(arg, dtype=own)
+
+
+def _hook_kernel(op: Any) -> None:
+    """BackendSelect lies below autograd and above every device, in every thread."""
+    takes_tensor = [str(parameter.type) == "Tensor" for parameter in op._schema.arguments]
+    cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def original(*args: Any, **kwargs: Any) -> Any:
+        tensors = [t for t in tree_flatten((args, kwargs))[0] if isinstance(t, Tensor)]
+        if kwargs.get("device") is not None:
+            tensors.append(torch.empty(0, device=kwargs["device"]))
+        keys = functools.reduce(lambda a, b: a | b, map(torch._C._dispatch_keys, tensors), cpu)
+        return op.redispatch(keys & below, *args, **kwargs)
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(
+            _rewrapped(arg, args) if wanted else arg for arg, wanted in zip(args, takes_tensor)
+        )
+        return _routed(Launch(op, *identify(op, args, kwargs), args, kwargs), original)
+
+    _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of overriding a kernel.
+        library.impl(op, hook, "BackendSelect")
+
+
+def _hook_function(path: str) -> None:
+    """For a fault that has no kernel of its own to hook. These detours run under autograd."""
+
+    def hooked(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            named = {f"arg{place}": arg for place, arg in enumerate(args)} | kwargs
+            return _routed(Launch(original, path, named, args, kwargs), original)
+
+        return hook
+
+    name = path.removesuffix(" backward").partition(".")[2]
+    for owner in torch, Tensor, torch.nn.functional:
+        if hasattr(owner, name):
+            setattr(owner, name, hooked(getattr(owner, name)))
+
+
+@functools.cache
+def _hook_packet(name: str) -> None:
+    packet = getattr(torch.ops.aten, name, None)
+    for overload in packet.overloads() if packet else ():
+        op = getattr(packet, overload)
+        takes_tensor = op._schema.arguments and "Tensor" in str(op._schema.arguments[0].type)
+        if takes_tensor and torch._C._dispatch_has_kernel(op.name()):
+            _hook_kernel(op)
+
+
+def reroute(
+    kernel: str, device: str, when: When, detour: Callable[..., Any], reads_values: bool = False
+) -> None:
+    """Send the kernel's calls on this type of device through the detour, when the rule holds."""
+    if kernel in ("upload", "download", "copy"):
+        spellings = ["copy_", "_to_copy"]
+    else:
+        names = [kernel, *{"mm": ["addmm"], "bmm": ["baddbmm"]}.get(kernel, [])]
+        spellings = [form.format(n) for n in names for form in ("{}", "_{}", "native_{}", "{}_")]
+    if "." not in kernel:
+        for spelling in spellings:
+            _hook_packet(spelling)
+    elif kernel not in _ROUTES:
+        _hook_function(kernel)
+    _ROUTES.setdefault(kernel, []).append((device, when, detour, reads_values))

@@ -1,0 +1,1 @@
+"""Runs the fuzzer every night under systemd."""
