@@ -41,9 +41,7 @@ def start(corpus, *flags):
 
 
 def kernels_in(corpus, problems):
-    findings = (
-        entry.finding for entry in Corpus(corpus).entries(lambda error: problems.append(str(error)))
-    )
+    findings = Corpus(corpus).findings(lambda error: problems.append(str(error)))
     return {finding.site.kernel.name for finding in findings if finding.site}
 
 

@@ -28,8 +28,8 @@ from fuzzer.generate import catalogue, variants
 from fuzzer.generate.strategy import draw_templates, sequences
 from fuzzer.program import edits
 from fuzzer.program.layouts import SIMPLE_LAYOUTS
-from fuzzer.program.outcomes import Avoid, Request
 from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Avoid, Request
 from fuzzer.program.steps import Action, Backward, Ref, Values
 from fuzzer.worker.device import Device
 from fuzzer.worker.execute import Execution
@@ -117,7 +117,10 @@ class Lemon:
         faults.os = type("Always", (), {"urandom": bytes})
 
     def _run(self, program, avoid=()):
-        request, watch = Request(program, judge=False, avoid=avoid), Watch(self.device, print)
+        request, watch = (
+            Request(program, judge=False, avoid=avoid),
+            Watch(self.device, self.progress, print),
+        )
         watch.prepare(request)
         return Execution(request, self.device, watch, self.progress).run()
 
@@ -135,14 +138,12 @@ class Lemon:
 
 def main():
     good, rng = 0, random.Random(0)
-    entries = Corpus(Path(sys.argv[1])).entries(print)
+    entries = Corpus(Path(sys.argv[1])).findings(print)
     with tempfile.TemporaryDirectory() as folder:
         lemon = Lemon(Path(folder))
         for fault in EDGES:
-            own = (
-                e for e in entries if e.finding.rule and lemon.would_strike(fault, e.case.program)
-            )
-            rule = next((e.finding.rule for e in own if e.finding.rule.text), None)
+            own = (e for e in entries if e.rule and lemon.would_strike(fault, e.case.program))
+            rule = next((e.rule for e in own if e.rule.text), None)
             if rule is None:
                 print(f"{fault:28} no rule")
                 continue

@@ -19,8 +19,8 @@ import torch
 from fuzzer import platforms
 from fuzzer.corpus import status
 from fuzzer.corpus.store import Corpus
-from fuzzer.program.outcomes import Request
 from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Request
 from fuzzer.program.steps import Call, Input, Program, Ref, Values
 from fuzzer.worker.device import Device
 from fuzzer.worker.execute import Execution
@@ -91,7 +91,10 @@ def largest_linear(folder):
     torch.set_num_threads(1)
     device, progress = Device("cpu"), Progress.create(folder / "progress")
     started = time.perf_counter()
-    assert Execution(request, device, Watch(device, print), progress).run().verdict == "passed"
+    assert (
+        Execution(request, device, Watch(device, progress, print), progress).run().verdict
+        == "passed"
+    )
     ours = time.perf_counter() - started - progress.device_seconds
     started = time.perf_counter()
     torch.nn.functional.linear(*(torch.randn(s).half().double() for s in shapes.values()))

@@ -34,3 +34,22 @@ def replace_file(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_if_changed(path: Path, content: bytes) -> None:
+    if not path.exists() or path.read_bytes() != content:
+        replace_file(path, content)
+
+
+def check_replaceable(path: Path, mark: bytes, kind: str) -> None:
+    """Only a file of ours, which has the mark near its start, may be written over."""
+    try:
+        if not path.exists():
+            return
+        if path.is_file():
+            with path.open("rb") as file:
+                if not (start := file.read(1000)) or mark in start:
+                    return
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    raise UsageError(f"{path} exists, and is not {kind}; choose another --output")

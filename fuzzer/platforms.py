@@ -6,6 +6,7 @@ import faulthandler
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,6 @@ _WINDOWS_EXITS = {
     0xC0000409: "STATUS_STACK_BUFFER_OVERRUN",
     0xE06D7363: "unhandled C++ exception",
 }
-_FORKSERVER_DIED = 255
 
 
 def can_fork() -> bool:
@@ -39,8 +39,8 @@ def exit_name(code: int) -> str:
 
 
 def killed_from_outside(code: int) -> bool:
-    """By the OOM killer, a person or the forkserver's death: no kernel dies like this."""
-    return code == _FORKSERVER_DIED or exit_name(code) in ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT")
+    """By the OOM killer or a person, most likely."""
+    return exit_name(code) in ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT")
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -103,6 +103,29 @@ def _cgroup_room(folder: Path) -> int | None:
         used = int((folder / "memory.stat").read_text().split()[1])  # Anonymous memory is first.
         return max(int((folder / "memory.max").read_text()) - used, 1)
     return None
+
+
+def memory_limit(size: int) -> contextlib.AbstractContextManager[None]:
+    """Inside it, taking this much more fails at once. 0 is no limit, and so is all but Linux."""
+    return _data_limit(size) if size else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _data_limit(size: int) -> Iterator[None]:
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    wanted = psutil.Process().memory_info().data + size
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (min([wanted, *(n for n in limits if n >= 0)]), limits[1])
+    )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def flush_folder(folder: Path) -> None:

@@ -116,8 +116,16 @@ def _read(file: Path) -> dict[str, Any]:
         if name in values:
             raise UsageError(f"{at(key)}: {name} is set twice")
         values[name] = value
-    if isinstance(values.get("env"), dict):  # People write HSA_ENABLE_SDMA = 0.
-        values["env"] = {k: str(v) if type(v) is int else v for k, v in values["env"].items()}
+    if isinstance(env := values.get("env"), dict):
+        for key in env:
+            name = key.lower().replace("-", "_")
+            is_like_one = difflib.get_close_matches(name, Settings.__struct_fields__, 1, 0.9)
+            if is_like_one and not key.isupper():
+                raise UsageError(
+                    f"{at(key)}: {key} comes after [env], which makes it a variable; move it above"
+                )
+        # People write HSA_ENABLE_SDMA = 0.
+        values["env"] = {k: str(v) if type(v) is int else v for k, v in env.items()}
     try:
         _checked(values)
     except msgspec.ValidationError as error:

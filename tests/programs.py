@@ -1,10 +1,13 @@
 """Small programs and findings, written by hand."""
 
-from fuzzer.corpus.finding import Case, new_entry
+from fuzzer.corpus.finding import new_finding
 from fuzzer.corpus.store import Corpus
-from fuzzer.program.outcomes import Failure, Stack
+from fuzzer.program.cases import Case
+from fuzzer.program.outcomes import Failure
 from fuzzer.program.sizes import Size
+from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import Call, Input, Program, Ref
+from fuzzer.render import texts
 
 SHAPE = (Size("rows"), Size("width"))
 
@@ -21,6 +24,6 @@ def case(program=None, symptom="wrong", device="cpu", **fields):
 
 
 def store(root, stored_case=None, status="confirmed"):
-    corpus, entry = Corpus(root), new_entry(status, stored_case or case())
-    corpus.save(entry)
-    return corpus.folder(entry.finding)
+    corpus, finding = Corpus(root), new_finding(status, stored_case or case())
+    corpus.save(finding, texts.of(finding))
+    return corpus.folder(finding)

@@ -11,7 +11,7 @@ from conftest import wait_for
 from programs import store
 
 from fuzzer.app import trace as file
-from fuzzer.corpus.store import read_entry
+from fuzzer.corpus.reading import read_finding
 from fuzzer.generate import learn, write
 from fuzzer.generate.recorded import program_of
 from fuzzer.program.recorded import Operand, RecordedCall
@@ -74,7 +74,7 @@ def test_a_learned_strategy_finds_what_its_example_does_not(lemon, name, fault, 
     lemon.plant(fault)
     lemon.fuzz_until(lemon.findings, f"--strategies={name}.py", f"--only={name}")
 
-    sizes = read_entry(lemon.corpus / lemon.findings()[0]["id"]).case.program.sizes
+    sizes = read_finding(lemon.corpus / lemon.findings()[0]["id"]).case.program.sizes
     assert [size for size in sizes.values() if size > 1] == [edge]
 
 
@@ -161,7 +161,7 @@ def test_a_cpu_trace_finds_a_gpus_fault(lemon):
 
     lemon.plant("layer_norm_wave64")
     lemon.fuzz_until(lemon.findings, "--from=model.trace")
-    case = read_entry(lemon.corpus / lemon.findings()[0]["id"]).case
+    case = read_finding(lemon.corpus / lemon.findings()[0]["id"]).case
     assert (case.failure.op, max(case.program.sizes.values())) == ("F.layer_norm", 132)
     assert (case.stack.switches["HSA_ENABLE_SDMA"], case.stack.flags["cudnn.enabled"]) == (
         "0",

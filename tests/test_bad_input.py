@@ -1,17 +1,15 @@
 """Bad input gets one clear line and exit 2, and changes nothing."""
 
 import json
-from pathlib import Path
 
 import msgpack
-import msgspec
 import pytest
 from programs import case, store, unary
 
 from fuzzer import settings
 from fuzzer.backends import messages
 from fuzzer.cli import main
-from fuzzer.corpus.store import Corpus
+from fuzzer.corpus.store import pack_case
 from fuzzer.errors import UsageError
 from fuzzer.platforms import exit_name
 from fuzzer.pool import kernel_log
@@ -68,7 +66,7 @@ def test_a_missing_device_is_never_replaced_by_the_cpu(shell, device):
 
 
 def edited(change):
-    data = msgspec.json.decode(msgspec.json.encode(case()))
+    data = msgpack.unpackb(pack_case(case()))
     change(data)
     return msgpack.packb(data)
 
@@ -90,7 +88,7 @@ def with_size(text):
         (edited(lambda data: None)[:-20], "truncated"),
         (b"\x91" * 100_000, "not a fuzzer case"),
         (bytes(9 * 2**20), "larger than"),
-        (edited(lambda data: data.update(version=2)), "newer"),
+        (edited(lambda data: data.update(version=3)), "newer"),
         (with_call(op="torch.from_file"), "unknown op"),
         (with_call(op="torch.load"), "unknown op"),
         (with_call(name="y = open('x'); y"), "invalid"),
@@ -220,11 +218,3 @@ def test_only_gpu_lines_of_the_kernel_log_are_kept():
         |Timedout job: seqno=1|VM worker error: -12""".replace("\n        ", "").split("|")
 
     assert kernel_log.gpu_lines("\n".join(["usb 1-1: new device", *lines])).splitlines() == lines
-
-
-def test_the_examples_stored_by_the_first_release_open_whole():
-    entries = Corpus(Path(__file__).parent.parent / "corpus").entries(pytest.fail)
-    examples = [entry for entry in entries if entry.finding.status == "confirmed"]
-
-    assert len(examples) >= 4
-    assert all(entry.case.version == 1 and entry.points for entry in examples)

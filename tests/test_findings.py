@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from conftest import wait_for
 
-from fuzzer.corpus.store import read_entry
+from fuzzer.corpus.reading import read_finding
 
 KINDS = [
     (
@@ -38,7 +38,7 @@ def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, si
 
     (finding,) = [finding for finding in lemon.findings() if finding["rule"]]
     folder = lemon.corpus / finding["id"]
-    case = read_entry(folder).case
+    case = read_finding(folder).case
     assert case.failure.symptom == symptom
     assert rule in finding["rule"]["text"]
     assert len(case.program.calls()) <= 1
@@ -59,7 +59,7 @@ def test_a_rare_fault_gets_a_rate_and_a_script_that_loops(lemon):
     lemon.fuzz_until(lemon.findings, "--only=sin")
 
     folder = lemon.corpus / lemon.findings()[0]["id"]
-    rate = read_entry(folder).case.rate
+    rate = read_finding(folder).case.rate
     assert 0.001 < rate.failures / rate.tries < 0.02
     assert lemon.python(folder / "repro.py").returncode == 1
     assert lemon.fuzzer("replay", folder).returncode == 1
@@ -129,7 +129,7 @@ def test_a_crash_while_opening_is_a_finding_and_fails_the_run(lemon):
     (finding,) = lemon.findings()
     assert (finding["title"], finding["count"]) == ("open: crash while opening the device", 2)
     assert lemon.fuzzer("replay", "--setup=dies.py").returncode == 1
-    assert lemon.python(lemon.corpus / finding["id"] / "repro.py").returncode != 0
+    assert lemon.python(lemon.corpus / finding["id"] / "repro.py", "dies.py").returncode != 0
 
 
 def test_a_finding_records_the_stack_and_not_the_person(lemon):

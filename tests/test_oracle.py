@@ -11,11 +11,12 @@ from fuzzer.backends import messages
 from fuzzer.ops import calls
 from fuzzer.oracle import checksum
 from fuzzer.oracle import judge as oracle
+from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.outcomes import Mismatch
+from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import HOST, Backward, Call, DType, Program, Ref
 from fuzzer.runtime import formulas, recipes
-from fuzzer.worker.device import Device
 
 HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
 INF = math.inf
@@ -57,7 +58,9 @@ def verdict(
         reference.differentiate(gradient)
         got = calls.gradients(call, leaves, got[0], gradient)
     got = [result.detach() for result in got]
-    found = oracle.judge(spoil(got) if spoil else got, reference, on or Device("cpu"), False)
+    found = oracle.judge(
+        spoil(got) if spoil else got, reference, on or Numerics(is_host=True), False
+    )
     return "wrong" if isinstance(found, Mismatch) else found
 
 
@@ -242,8 +245,7 @@ def test_tf32_is_legal_only_where_it_is_on(allowed, expected):
     def kernel(x, weight):
         return F.linear(truncated(x), truncated(weight))
 
-    device = Device("cpu")
-    device.type, device.flags = "cuda", {"cuda.matmul.allow_tf32": allowed}
+    device = Numerics.of(Stack("cuda", flags={"cuda.matmul.allow_tf32": allowed}))
     operands = random(64, 256, low=0), random(32, 256, low=0, seed=1)
 
     assert verdict("F.linear", *operands, kernel=kernel, on=device) == expected
@@ -255,8 +257,7 @@ def test_a_gpu_is_not_blamed_for_the_references_own_bug():
     def kernel(x, **options):
         return F.interpolate(x.repeat(1, 1, 1, 2), **options | {"size": (4, 2)})[..., :1]
 
-    gpu, options = Device("cpu"), {"size": (4, 1), "mode": "bicubic", "antialias": True}
-    gpu.is_host = False
+    gpu, options = Numerics(), {"size": (4, 1), "mode": "bicubic", "antialias": True}
 
     assert verdict("F.interpolate", random(1, 2, 8, 1), kernel=kernel, on=gpu, **options) != "wrong"
 
@@ -282,7 +283,7 @@ def test_the_checksum_passes_a_healthy_product_and_nothing_that_is_a_finding(op,
         Reference(Call("y", op, tuple(operands), work=work), Program(), operands, False)
         for work in (checksum.LEAST_WORK, 40 * 300 * 203)
     )
-    healthy, device = full.expected[0].to(dtype), Device("cpu")
+    healthy, device = full.expected[0].to(dtype), Numerics(is_host=True)
     assert checksum.applies(quick)
     assert checksum.agrees(healthy, quick, device)
 

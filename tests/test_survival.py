@@ -11,17 +11,19 @@ import time
 import psutil
 import pytest
 from conftest import running, wait_for
+from msgspec.structs import replace
 from programs import case, unary
 
 from fuzzer import files
-from fuzzer.corpus.finding import new_entry
+from fuzzer.corpus.finding import new_finding
 from fuzzer.corpus.store import Corpus
 from fuzzer.pool import stalls
 from fuzzer.program.codec import pack
-from fuzzer.program.outcomes import Stack
 from fuzzer.program.progress import Position
+from fuzzer.program.stacks import Stack
+from fuzzer.supervisor import transitions
 from fuzzer.supervisor.journal import Record
-from fuzzer.supervisor.records import Records
+from fuzzer.supervisor.keeper import Keeper
 
 
 def family(process):
@@ -63,7 +65,7 @@ def test_a_killed_supervisor_leaves_nothing_and_triage_resumes_later(lemon, tmp_
 
     wait_for(lambda: not running(children), 10)
     assert not [*lemon.corpus.glob(".state/journal/*/*"), *scratch.iterdir()]
-    lemon.fuzz_until(lemon.findings, "--only=neg", "--patience=3s", "--triage-budget=2s")
+    lemon.fuzz_until(lemon.findings, "--only=neg,relu", "--patience=3s", "--triage-budget=2s")
     assert [finding["title"] for finding in lemon.findings()] == ["relu: hangs"]
 
 
@@ -205,18 +207,18 @@ def test_a_full_disk_damages_nothing_and_loses_nothing(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     corpus = Corpus(tmp_path)
-    records = Records(corpus)
-    old, new = (new_entry("confirmed", case(unary(op))) for op in ("torch.exp", "torch.neg"))
-    records.save(old)
+    keeper = Keeper(corpus)
+    old, new = (new_finding("pending", case(unary(op))) for op in ("torch.exp", "torch.neg"))
+    keeper.apply(transitions.failed, old)
     with monkeypatch.context() as full:
         full.setattr(files, "write_durably", half_written)
-        records.count(old)
-        records.save(new)
-        assert records.flush() == 2
-    assert [entry.finding.count for entry in corpus.entries(pytest.fail)] == [1]
+        keeper.apply(transitions.failed, new)
+        keeper.apply(transitions.confirmed, old.key, replace(old, status="confirmed"))
+        assert keeper.unsaved == 2
+    assert [finding.key for finding in corpus.findings(pytest.fail)] == [old.key]
 
-    assert records.flush() == 0
-    assert [entry.finding.count for entry in corpus.entries(pytest.fail)] == [2, 1]
+    keeper.flush()
+    assert [finding.status for finding in corpus.findings(pytest.fail)] == ["confirmed", "pending"]
 
 
 def test_systemd_hears_ready_status_watchdog_and_stopping(shell):

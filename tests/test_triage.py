@@ -5,19 +5,20 @@ import random
 
 import pytest
 from msgspec.structs import replace
-from programs import SHAPE, unary
+from programs import SHAPE, case, unary
 
+from fuzzer.corpus.finding import new_finding
+from fuzzer.program.cases import Rate, Site
 from fuzzer.program.edits import looped
 from fuzzer.program.layouts import PLAIN, Layout
-from fuzzer.program.outcomes import Failure, Focus, Rate, Site
+from fuzzer.program.protocol import Focus
 from fuzzer.program.rules import Condition, Kernel, Point, Rule
 from fuzzer.program.steps import Action, Backward, Call, Input, Program, Ref, Values
 from fuzzer.rules.fit import fit
-from fuzzer.rules.identity import Fault, same_fault
+from fuzzer.rules.identity import same_fault
 from fuzzer.rules.wording import describe, nearly
 from fuzzer.triage.nearby import Neighbourhood
 from fuzzer.triage.shrink import shrink
-from fuzzer.triage.trial import Culprit
 
 
 @pytest.mark.parametrize("costly", [False, True])
@@ -117,9 +118,9 @@ def test_a_rule_blames_the_gradient_that_is_wanted_and_names_it():
         return Point(features | {"output_mask.count": 3}, {}, failed=mask[1])
 
     found = [point((False, True, False)), point((True, False, False))]
-    culprit = Culprit(unary(), Failure("wrong", "y", "F.layer_norm", "backward", ""))
+    shrunk = case()
 
-    assert describe(fit(found).conditions, found, culprit) == "wrong when weight requires grad"
+    assert describe(fit(found).conditions, found, shrunk) == "wrong when weight requires grad"
 
 
 def test_fresh_cases_ask_for_other_gradients():
@@ -144,22 +145,28 @@ def test_a_rule_that_a_few_lucky_passes_spoil_is_still_shown(luck, expected):
     found = points(lambda width, *_: width > 128 and rng.random() > luck)
     found = [replace(point, sizes={"width": point.features["x.shape[-1]"]}) for point in found]
     fitted = fit(found)
-    culprit = Culprit(unary(), Failure("wrong", "y", "torch.softmax", "kernel", ""))
+    shrunk = case()
 
     assert not fitted.exact
-    assert nearly(fitted.conditions, found, culprit) == expected
+    assert nearly(fitted.conditions, found, shrunk) == expected
 
 
 def test_a_rarer_fault_gets_more_tries():
-    assert Rate(24, 24).tries_to_see(0.999) == 1
+    assert Rate(24, 24).is_certain
+    assert not Rate(2, 2).is_certain
+    assert 1 - 0.5 ** Rate(2, 2).tries_to_see(0.999) > 0.999  # A coin gives two of two often.
     assert 1 - (1 - 1e-4) ** Rate(3, 30_000).tries_to_see(0.999) > 0.999
 
 
 def fault(condition, conditions, text=""):
-    failure = Failure("wrong", "y", "torch.softmax", "kernel", "")
     found = points(condition)
     site = Site(Kernel("softmax", next(p.features for p in found if p.failed)), Focus("y"))
-    return Fault(Culprit(unary(), failure), site, Rule("softmax", conditions, text=text), found)
+    return replace(
+        new_finding("confirmed", case()),
+        site=site,
+        rule=Rule("softmax", conditions, text=text),
+        points=tuple(found),
+    )
 
 
 HALF, WIDE = Condition("x.dtype", "in", ("float16",)), Condition("x.shape[-1]", ">", (384,))

@@ -9,8 +9,8 @@ import torch
 
 from fuzzer.corpus.status import Tally
 from fuzzer.program.codec import unpack
-from fuzzer.program.outcomes import Request
 from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Request
 from fuzzer.worker.device import Device
 from fuzzer.worker.execute import Execution
 from fuzzer.worker.watch import Watch
@@ -19,7 +19,8 @@ torch.set_num_threads(1)
 kept = Path(sys.argv[1])
 requests = [unpack(bytes.fromhex(line), Request) for line in kept.read_text().split()[:-1]]
 device = Device("cpu")
-watch, progress = Watch(device, print), Progress.create(kept.with_suffix(".progress"))
+progress = Progress.create(kept.with_suffix(".progress"))
+watch = Watch(device, progress, print)
 importlib.import_module("fuzzer.worker.forkserver")  # The head start that a worker gets.
 print("ready", flush=True)
 sys.stdin.readline()  # All loops start together.

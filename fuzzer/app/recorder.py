@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fuzzer.app.trace import RAISED, RETURNED, RUNNING, SYNCHRONIZED, Context, Line, Result, Writer
+from fuzzer.backends.switches import recordable
 from fuzzer.generate.capture import capture, cast_target, op_name
 from fuzzer.program.recorded import RecordedCall
-from fuzzer.program.switches import recordable
 from fuzzer.worker.flags import read_flags
 
 MOST_CALLS = 50_000
@@ -186,15 +186,12 @@ def _result(index: int, function: Any, args: Any, result: Any) -> Result:
         return Result(index, None, is_view=op_name(function) != "Tensor.__setitem__")
     source = args[0] if args and isinstance(args[0], Tensor) else None
     in_place = op_name(function).endswith("_") and not op_name(function).endswith("__")
-    dense = (
-        source is not None
-        and source.layout == first.layout == torch.strided
-        and not source.is_nested
-    )
-    shares = (
-        dense
-        and source is not None
-        and first.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
-    )
+    shares = source is not None and _shares_storage(first, source)
     changes_in_place = in_place or (first is source and op_name(function).startswith("F."))
     return Result(index, tuple(first.shape), bool(shares and not changes_in_place))
+
+
+def _shares_storage(first: Tensor, second: Tensor) -> bool:
+    """Not by address, which some devices' tensors lack."""
+    dense = first.layout == second.layout == torch.strided and not second.is_nested
+    return dense and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]

@@ -12,9 +12,10 @@ import msgpack
 import msgspec
 from msgspec import Struct
 
+from fuzzer.backends import switches
 from fuzzer.errors import UsageError
-from fuzzer.program import switches
 from fuzzer.program.codec import pack
+from fuzzer.program.flags import FLAGS
 from fuzzer.program.recorded import RecordedCall
 
 MAGIC = b"fuzzer trace 1\n\0"
@@ -104,7 +105,7 @@ def read(path: Path) -> Trace:
                 case Result() as result:
                     trace.results[result.call] = result
                 case Context(env, flags, backward):
-                    known = {name: value for name, value in flags.items() if name in switches.FLAGS}
+                    known = {name: value for name, value in flags.items() if name in FLAGS}
                     trace.context = Context(switches.recordable(env), known, backward)
     except (ValueError, msgspec.ValidationError, msgpack.UnpackException) as error:
         raise UsageError(f"{path} is damaged ({error})") from None

@@ -1,86 +1,26 @@
-"""What drivers and torch say when things go wrong, and what each saying means."""
+"""What drivers and torch say when things go wrong. An unknown backend may use anyone's words."""
 
-from typing import Literal
+import functools
+from typing import get_args
 
-Meaning = Literal["device fault", "missing binary", "out of memory", "unsupported", "layout"]
+from fuzzer.backends import every
+from fuzzer.backends.backend import Meaning
 
-# In order: a lost device may mention memory too.
-_MEANINGS: dict[Meaning, tuple[str, ...]] = {
-    "device fault": (
-        "an illegal memory access",
-        "an illegal instruction",
-        "misaligned address",
-        "unspecified launch failure",
-        "device-side assert triggered",
-        "Memory access fault by GPU node-",
-        "HW Exception by GPU node-",
-        "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
-        "UR_RESULT_ERROR_DEVICE_LOST",
-        "UR_RESULT_ERROR_OUT_OF_RESOURCES",
-        "UR_RESULT_ERROR_UNKNOWN",
-        "AssertHandler::printMessage",
-        "failed assertion",
-        "LLVM ERROR",
-        "Ignored (for causing prior/excessive GPU errors)",
-        "The GPU device instance has been suspended",
-        "command buffer exited with error status",
-    ),
-    "missing binary": (
-        "no kernel image is available",
-        "invalid device function",
-        "TensileLibrary",
-        "named symbol not found",
-    ),
-    "out of memory": (
-        "out of memory",
-        "CUBLAS_STATUS_ALLOC_FAILED",
-        "CUDNN_STATUS_ALLOC_FAILED",
-        "HIPBLAS_STATUS_ALLOC_FAILED",
-        "hipErrorOutOfMemory",
-        "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
-        "UR_RESULT_ERROR_OUT_OF_HOST_MEMORY",
-        "can NOT allocate memory block",
-        "not enough GPU video memory available",
-        "Invalid buffer size",
-        "DefaultCPUAllocator",
-        "std::bad_alloc",
-        "MemoryError",
-    ),
-    "unsupported": (
-        "not implemented for",
-        "NotImplementedError",
-        "Could not run 'aten::",
-        "No available kernel",
-        "No viable backend",
-        "is not currently implemented for",
-        "CUBLAS_STATUS_NOT_SUPPORTED",
-        "Required aspect fp64 is not supported",
-        "Cannot convert a MPS Tensor to float64",
-        "not supported",
-        "doesn't support",
-        "does not support",
-        "unsupported autocast device_type",
-        "32-bit index math",
-        "canUse32BitIndexMath",
-        "unexpected keyword argument",  # In an older torch.
-    ),
-    # Legal refusals that depend on strides, which the contiguous reference can't share.
-    "layout": (
-        "view size is not compatible",
-        "refers to a single memory location",
-        "refer to a single memory location",
-    ),
-}
-_FALLBACKS = ("will fall back to run on the CPU", "Aten Op fallback from XPU to CPU")
+
+@functools.cache
+def _sayings() -> list[tuple[Meaning, str]]:
+    return [
+        (kind, saying)
+        for kind in get_args(Meaning)
+        for backend in every().values()
+        for saying in backend.sayings.get(kind, ())
+    ]
 
 
 def meaning(text: str) -> tuple[Meaning | None, str]:
     """What an error message means, and the words that say so."""
-    for kind, sayings in _MEANINGS.items():
-        for saying in sayings:
-            if saying in text:
-                return kind, saying
-    return None, ""
+    found = (pair for pair in _sayings() if pair[1] in text and pair[0] != "cpu fallback")
+    return next(found, (None, ""))
 
 
 def telling_line(stderr: str) -> str:
@@ -92,4 +32,4 @@ def telling_line(stderr: str) -> str:
 
 
 def fell_back(stderr: str) -> bool:
-    return any(saying in stderr for saying in _FALLBACKS)
+    return any(saying in stderr for kind, saying in _sayings() if kind == "cpu fallback")

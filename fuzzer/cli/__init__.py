@@ -1,28 +1,29 @@
 """The `fuzzer` command. Each subcommand's module loads only when it runs."""
 
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
+from fuzzer.cli import streams
 from fuzzer.cli.arguments import make_parser
 from fuzzer.errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        options = make_parser().parse_args(argv)
-        status: int = importlib.import_module(f"fuzzer.cli.{options.module}").main(options)
-        sys.stdout.flush()
-        return status
-    except UsageError as error:
-        complain(error)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # As in `fuzzer list | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    with streams.forgiving() as output:
+        try:
+            options = make_parser().parse_args(argv)
+            status: int = importlib.import_module(f"fuzzer.cli.{options.module}").main(options)
+            output.flush()
+            is_lost = output.error and not isinstance(output.error, BrokenPipeError)
+            if is_lost and not status and options.module != "run":  # A run's result is its corpus.
+                raise UsageError(f"cannot write the output: {output.error}")
+            return status
+        except UsageError as error:
+            complain(error)
+            return 2
+        except KeyboardInterrupt:
+            return 130
 
 
 def printable(text: str) -> str:

@@ -57,7 +57,7 @@ def _worker_flags(parser: argparse.ArgumentParser) -> None:
         parser,
         "--device",
         "D",
-        "cuda, xpu, mps, cpu, cuda:1, all, or any other torch device",
+        "cuda, xpu, mps, xla, lazy, cpu, cuda:1, all, or any other torch device",
         dest="devices",
     )
     parser.add_argument(
@@ -82,7 +82,9 @@ def _triage_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--triage-budget", metavar="TIME", help="for each stage of each finding (1m)"
     )
-    _switch(parser, "--provoke", "go on with a fault that has taken the device down three times")
+    _switch(
+        parser, "--provoke", "run a fault that left the device down, or took it down three times"
+    )
 
 
 def _workarounds_flag(parser: argparse.ArgumentParser) -> None:
@@ -142,6 +144,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _worker_flags(replay)
     _workarounds_flag(replay)
+    replay.add_argument("--time-limit", metavar="TIME", help="for each case (5m)")
     explain = command("explain", "work out a finding's rule, evidence and workaround again")
     explain.add_argument("finding", help="its folder, its id, or the start of its id")
     _worker_flags(explain)

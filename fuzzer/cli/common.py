@@ -1,7 +1,7 @@
 """What several commands need."""
 
 import argparse
-import sys
+import json
 from pathlib import Path
 from typing import Any
 
@@ -36,4 +36,4 @@ def write_output(path: Path, text: str) -> None:
 
 
 def print_json(data: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(data)) + b"\n")
+    print(json.dumps(msgspec.json.decode(msgspec.json.encode(data)), indent=2))

@@ -10,14 +10,14 @@ from fuzzer.cli.common import settings_from
 from fuzzer.generate import catalogue, variants
 from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import draw_templates, sequences
+from fuzzer.pool import devices
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.pool import CannotOpen, DeviceGone, Pool
 from fuzzer.pool.process import Stopped
 from fuzzer.pool.runner import Runner
-from fuzzer.program.outcomes import Request
+from fuzzer.program.flags import changed_flags
+from fuzzer.program.protocol import Request
 from fuzzer.program.steps import FLOAT_TYPES
-from fuzzer.program.switches import changed_flags
-from fuzzer.supervisor import devices
 
 _OPS = """F.linear torch.bmm torch.softmax F.layer_norm F.rms_norm F.group_norm F.batch_norm
     F.scaled_dot_product_attention F.gelu F.silu torch.add torch.sum torch.cat F.embedding
@@ -28,7 +28,7 @@ _SECONDS = 50
 def main(options: argparse.Namespace) -> int:
     settings = settings_from(options)
     settings.give_up = "1s"
-    devices.setup_source(settings)
+    devices.check_setup(settings)
     logs.configure()
     with contextlib.closing(Launcher(spawn=settings.spawn)) as launcher:
         try:
@@ -40,7 +40,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _examine(pool: Pool) -> int:
-    started, rng, healthy = time.monotonic(), random.Random(0), True
+    started, rng, healthy, checked = time.monotonic(), random.Random(0), True, False
     with contextlib.closing(Runner(pool)) as runner:
         runner.ready()
         _describe(pool, time.monotonic() - started)
@@ -57,6 +57,7 @@ def _examine(pool: Pool) -> int:
                         cells.append("no time")
                         continue
                     healthy &= outcome.failure is None
+                    checked |= outcome.verdict == "passed"
                     cells.append(
                         outcome.failure.symptom.upper() if outcome.failure else outcome.verdict
                     )
@@ -65,7 +66,7 @@ def _examine(pool: Pool) -> int:
                     flush=True,
                 )
     print("\nThat was one small case for each cell. For the rest: fuzzer run --duration 10m")
-    return int(not healthy)
+    return int(not (healthy and checked))
 
 
 def _describe(pool: Pool, seconds: float) -> None:

@@ -6,75 +6,78 @@ from pathlib import Path
 
 from fuzzer.cli import logs, printable
 from fuzzer.cli.common import settings_from
-from fuzzer.corpus.store import Corpus, read_entry
+from fuzzer.corpus.finding import Finding
+from fuzzer.corpus.reading import read_finding
+from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
+from fuzzer.pool import devices
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.pool import CannotOpen, DeviceGone
 from fuzzer.pool.runner import Runner
-from fuzzer.supervisor import devices, journal
-from fuzzer.supervisor.campaign import budget_of
-from fuzzer.supervisor.casework import Casework
-from fuzzer.supervisor.records import Records
-from fuzzer.supervisor.remedy import find_workaround
-from fuzzer.supervisor.replay import pool_for
+from fuzzer.supervisor import journal, transitions
+from fuzzer.supervisor.keeper import Keeper
+from fuzzer.supervisor.outages import OutageRecorder
+from fuzzer.supervisor.queue import Job, Stage
+from fuzzer.supervisor.stages import Triage
+from fuzzer.triage.trial import Budget
 
 
 def main(options: argparse.Namespace) -> int:
     settings = settings_from(options)
     folder = Corpus(Path(settings.corpus)).find(options.finding)
-    stored, corpus, budget = read_entry(folder), Corpus.holding(folder), budget_of(settings)
-    name, setup = stored.finding.id, devices.setup_source(settings)
-    if stored.finding.status != "confirmed":
-        raise UsageError(
-            f"{name} is {stored.finding.status}, and only a confirmed finding has a rule"
-        )
-    if stored.finding.site is None:
+    stored, corpus, budget = read_finding(folder), Corpus.holding(folder), Budget.of(settings)
+    name = stored.id
+    devices.check_setup(settings)
+    if stored.status != "confirmed":
+        raise UsageError(f"{name} is {stored.status}, and only a confirmed finding has a rule")
+    if stored.site is None:
         raise UsageError(f"{name} is not tied to one kernel, so it has no rule")
-    if stored.finding.takedowns >= budget.takedowns:
-        raise UsageError(f"{name} has taken the device down three times; pass --provoke to go on")
+    if budget.forbids(stored):
+        raise UsageError(f"{name} takes the device down; pass --provoke to go on")
     logs.configure()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(corpus.locked())
-        kept = stack.enter_context(journal.keeping(corpus))
-        launcher = stack.enter_context(contextlib.closing(Launcher(spawn=settings.spawn)))
-        pool, records = pool_for(launcher, settings, stored.case), Records(corpus)
+    with contextlib.ExitStack() as resources:
+        resources.enter_context(corpus.locked())
+        keeper = Keeper(corpus)
+        resources.callback(keeper.flush)
+        kept = resources.enter_context(journal.keeping(keeper))
+        launcher = resources.enter_context(contextlib.closing(Launcher(spawn=settings.spawn)))
+        pool = devices.pool_like(launcher, settings, stored.case.stack)
+        pool.outages.watcher = OutageRecorder(keeper)
         runner = Runner(pool, lambda program: kept.record("explain", pool.stack, [program]))
-        stack.callback(runner.close)
-        casework = Casework(
-            runner,
-            records,
-            budget,
-            Schedule(catalogue.chosen(settings.strategies), 0).relatives,
-            setup=setup,
-        )
-        entry = records.confirmed(name)
-        assert entry and entry.finding.site
+        resources.callback(runner.close)
+        relatives = Schedule(catalogue.chosen(settings.strategies), 0).relatives
         try:
             runner.ready()
-            for other in records.all("confirmed"):
-                # Its neighbours in the kernel would blur its edge, and its detour may need others'.
-                site = other.finding.site
-                if other.finding.workaround or (
-                    site and site.kernel.name == entry.finding.site.kernel.name
-                ):
-                    casework.recheck(other)
-            if name not in records.seen:
-                raise UsageError(
-                    f"{name} does not reproduce on {pool.stack}, so it can't be explained"
-                )
-            casework.explain(entry)
-            entry.finding.workarounds_tried = False
-            find_workaround(casework, entry)
+            finding = _explain(Triage(runner, keeper, budget, relatives), stored)
         except (CannotOpen, DeviceGone) as error:
             raise UsageError(f"cannot use the device: {error}") from None
-    assert entry.finding.rule
+    assert finding.rule
     print(
-        printable(
-            f"{name}: {entry.finding.rule.text or 'no simple rule fits'}\n{entry.finding.rule.evidence}"
-        )
+        printable(f"{name}: {finding.rule.text or 'no simple rule fits'}\n{finding.rule.evidence}")
     )
-    found = entry.finding.workaround
+    found = finding.workaround
     print(f"Workaround: {found}. Cost: {found.cost}." if found else "No workaround was found.")
     return 0
+
+
+def _explain(triage: Triage, stored: Finding) -> Finding:
+    owner, stack, key = triage.owner, triage.runner.pool.stack, stored.key
+    for other in owner.findings.all("confirmed"):
+        # Its neighbours in the kernel would blur its edge, and its workaround may need others'.
+        is_near = other.site and stored.site and other.site.kernel.name == stored.site.kernel.name
+        if (other.workaround or is_near) and not triage.budget.forbids(other):
+            triage.do(Job(Stage.RECHECK, other))
+    if (stack.device, stored.id) not in owner.findings.struck:
+        hint = "".join(
+            f"; it was found with {flag}" for flag in filter(None, [stack.lacks(stored.case.stack)])
+        )
+        raise UsageError(
+            f"{stored.id} does not reproduce on {stack}, so it can't be explained{hint}"
+        )
+    triage.do(Job(Stage.EXPLAIN, owner.findings.by_key[key]))
+    owner.apply(transitions.amended, key, workarounds_tried=False)
+    for stage in Stage.WORK_AROUND, *[Stage.SCRIPT] * (not stored.takedowns):
+        triage.do(Job(stage, owner.findings.by_key[key]))
+    return owner.findings.by_key[key]

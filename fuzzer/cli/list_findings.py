@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from fuzzer.cli import complain, printable
 from fuzzer.cli.common import corpus_from, print_json
-from fuzzer.corpus.finding import Finding
+from fuzzer.corpus.finding import Summary
 
 
 def main(options: argparse.Namespace) -> int:
     corpus = corpus_from(options).require()
-    findings = corpus.findings(complain)
+    findings = corpus.summaries(complain)
     if options.json:
         print_json(
             [summary(finding) | {"path": str(corpus.folder(finding))} for finding in findings]
@@ -20,7 +20,7 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def summary(finding: Finding) -> dict[str, object]:
+def summary(finding: Summary) -> dict[str, object]:
     return {
         "id": finding.id,
         "status": finding.status,
@@ -33,15 +33,19 @@ def summary(finding: Finding) -> dict[str, object]:
         "last_seen": finding.last_seen,
         "fixed_on": finding.fixed_on,
         "returned": finding.returned,
+        "stacks": [{"stack": str(one.stack), "state": one.state} for one in finding.results],
+        "script": finding.script or None,
     }
 
 
-def lines(findings: Sequence[Finding]) -> list[str]:
+def lines(findings: Sequence[Summary]) -> list[str]:
     width = max((len(finding.id) for finding in findings), default=0)
     found = []
     for finding in findings:
         marks: list[str] = [finding.status] * (finding.status != "confirmed")
         marks += ["fixed"] if finding.fixed_on else ["returned"] * finding.returned
+        marks += ["took the device down"] * bool(finding.takedowns)
+        marks += [f"its script {finding.script}"] * (finding.script not in ("", "fails"))
         note = "".join(f"[{mark}] " for mark in marks)
         found.append(
             printable(f"{finding.id:{width}}  {finding.count:>4}x  {note}{finding.headline}")

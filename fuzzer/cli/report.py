@@ -6,6 +6,7 @@ from pathlib import Path
 from fuzzer.cli.common import corpus_from, write_output
 from fuzzer.corpus import status as status_file
 from fuzzer.corpus.store import Corpus
+from fuzzer.files import check_replaceable
 from fuzzer.render import page
 
 
@@ -17,9 +18,10 @@ def main(options: argparse.Namespace) -> int:
 
 def write(corpus: Corpus, output: Path | None = None) -> Path:
     damaged: list[str] = []
-    entries = corpus.entries(
+    findings = corpus.findings(
         lambda error: damaged.append(str(error).replace(str(corpus.root), "", 1))
     )
     output = output or corpus.root / "report.html"
-    write_output(output, page.render(entries, status_file.read(corpus), damaged))
+    check_replaceable(output, page.MARK, "a report of the fuzzer's")
+    write_output(output, page.render(findings, status_file.read(corpus), damaged))
     return output

@@ -9,9 +9,9 @@ from fuzzer.cli.common import settings_from, write_output
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
+from fuzzer.pool import devices
 from fuzzer.service import units
 from fuzzer.settings import PATH_SETTINGS, Settings
-from fuzzer.supervisor import devices
 
 _FLAGS = {"devices": "device", "dtypes": "dtype", "trace": "from"}
 _MARK = "# Written by `fuzzer service install`"
@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
         return _uninstall(folder, control)
     settings = settings_from(options)
     catalogue.chosen(settings.strategies, settings.only, settings.skip)
-    devices.setup_source(settings)
+    devices.check_setup(settings)
     Corpus(Path(settings.corpus)).check_writable()
     texts = units.render(
         list(_arguments(options, settings)), os.environ, options.at, options.system

@@ -2,19 +2,23 @@
 
 import argparse
 
+import msgspec
+
 from fuzzer.cli import printable
 from fuzzer.cli.common import corpus_from, print_json
 from fuzzer.cli.list_findings import summary
-from fuzzer.corpus.store import read_entry
-from fuzzer.render import markdown, repro
+from fuzzer.corpus.reading import read_finding
+from fuzzer.render import texts
 
 
 def main(options: argparse.Namespace) -> int:
     folder = corpus_from(options).find(options.finding)
-    entry = read_entry(folder)
+    finding = read_finding(folder)
     if options.json:
-        details = {"path": str(folder), "finding": entry.finding, "case": entry.case}
-        print_json(summary(entry.finding) | details)
+        stored = msgspec.to_builtins(finding.summary()) | {"fixed_on": finding.fixed_on}
+        print_json(
+            summary(finding) | {"path": str(folder), "finding": stored, "case": finding.case}
+        )
     else:
-        print(printable(markdown.render(entry, repro.render(entry.case, entry.finding))), end="")
+        print(printable(texts.of(finding)["report.md"]), end="")
     return 0

@@ -11,17 +11,18 @@ from pathlib import Path
 
 from fuzzer.cli import logs
 from fuzzer.cli.common import corpus_from
-from fuzzer.corpus.store import read_entry
+from fuzzer.corpus.reading import read_finding
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
+from fuzzer.generate.checking import check
+from fuzzer.pool import devices
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.runner import Runner
 from fuzzer.program.sizes import shape_of
+from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import Program
 from fuzzer.render.statements import Statements
 from fuzzer.settings import Settings
-from fuzzer.supervisor import devices
-from fuzzer.supervisor.checking import check
 
 
 def main(options: argparse.Namespace) -> int:
@@ -51,7 +52,7 @@ def _new(options: argparse.Namespace) -> int:
     if "(" in options.like and not Path(options.like[:200]).exists():
         example = learn.from_expression(options.like)
     else:
-        case = read_entry(corpus_from(options).find(options.like)).case
+        case = read_finding(corpus_from(options).find(options.like)).case
         example = learn.from_program(case.program, case.failure.step)
     source = write.source(name, learn.learn(example))
     try:
@@ -73,7 +74,7 @@ def _check(options: argparse.Namespace) -> int:
         pool = devices.make_pool(launcher, Settings(strategies=[options.path]), "cpu")
         with contextlib.closing(Runner(pool)) as runner:
             for strategy in strategies:
-                found = check(strategy, runner)
+                found = check(strategy, runner.run)
                 counts = ", ".join(f"{n} {verdict}" for verdict, n in found.verdicts.most_common())
                 print(f"{strategy.name}: {counts or 'nothing ran'}")
                 for program in found.programs[20::50]:
@@ -94,7 +95,7 @@ def _check(options: argparse.Namespace) -> int:
 
 def _sample(program: Program) -> str:
     shapes = {step.name: shape_of(step.shape, program.sizes) for step in program.inputs()}
-    statements = Statements(program)
+    statements = Statements(program, Stack("cpu"))
     expressions = (
         statements.expression(call, lambda ref: f"{ref.name}{list(shapes.get(ref.name, ())) or ''}")
         for call in program.calls()

@@ -14,6 +14,7 @@ from fuzzer import platforms
 from fuzzer.app import trace as file
 from fuzzer.cli import printable
 from fuzzer.errors import UsageError
+from fuzzer.files import check_replaceable
 
 _STATES = {file.RUNNING: "did not return", file.RAISED: "raised", file.RETURNED: "not waited for"}
 
@@ -28,29 +29,27 @@ def main(options: argparse.Namespace) -> int:
         raise UsageError("give the command to trace, as in `fuzzer trace -- python app.py`")
     if not shutil.which(command[0]):
         raise UsageError(f"cannot run {command[0]!r}; start the command with python")
+    check_replaceable(output, file.MAGIC, "a trace")
+    # An earlier trace stays until there is another.
+    draft = output.with_name(f"{output.name}.new") if output.exists() else output
+    check_replaceable(draft, file.MAGIC, "a trace")
     try:
-        if output.is_file() and output.stat().st_size:
-            with output.open("rb") as old:
-                if old.read(len(file.MAGIC)) != file.MAGIC:
-                    raise UsageError(
-                        f"{output} exists, and is not a trace; choose another --output"
-                    )
-        output.write_bytes(b"")
+        draft.write_bytes(b"")
     except OSError as error:
-        raise UsageError(f"cannot write {output}: {error.strerror}") from None
-    code = _run(command, output, options.sync_all)
-    if output.stat().st_size:
-        trace = file.read(output)
-        lines = [f"{len(trace.computing())} distinct calls are in {output}."]
-        lines += (
-            [f"The script ended with {platforms.exit_name(code)}.", *_suspect(trace)]
-            if code
-            else []
-        )
-        lines.append(f"Next: fuzzer run --from {output}")
+        raise UsageError(f"cannot write {draft}: {error.strerror}") from None
+    code = _run(command, draft, options.sync_all)
+    if not draft.stat().st_size:
+        draft.unlink()
+        lines = ["The script made no torch call that we saw, so no trace was written."]
     else:
-        output.unlink()
-        lines = ["The script made no torch call that we saw, so there is no trace."]
+        trace = file.read(draft)
+        # A crash is what a trace is for. An error exit may be a mistyped argument.
+        written = draft if 0 < code < 128 else draft.replace(output)
+        lines = [f"{len(trace.computing())} distinct calls are in {written}."]
+        if code:
+            lines += [f"The script ended with {platforms.exit_name(code)}.", *_suspect(trace)]
+            lines += [f"{output} is still the earlier trace."] * (written != output)
+        lines.append(f"Next: fuzzer run --from {written}")
     print(printable("\n".join(f"fuzzer: {line}" for line in lines)), file=sys.stderr)
     return 128 - code if code < 0 else code
 

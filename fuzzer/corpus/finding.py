@@ -1,28 +1,33 @@
 """What a finding's folder holds. docs/findings.md describes the format."""
 
 import hashlib
-from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Annotated, Literal
+from typing import Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Struct
+from msgspec.structs import replace
 
-from fuzzer.corpus.privacy import scrub_source
 from fuzzer.ops.custom import import_lines
+from fuzzer.program.cases import Case, Site
 from fuzzer.program.codec import pack
-from fuzzer.program.outcomes import Failure, Rate, SavedTensor, Site, Stack
+from fuzzer.program.outcomes import Failure, SavedTensor
 from fuzzer.program.rules import Point, Rule
-from fuzzer.program.steps import Program, short_name
+from fuzzer.program.stacks import Stack
+from fuzzer.program.steps import short_name
 from fuzzer.program.workarounds import Workaround
 
-FORMAT_VERSION = 1
-CASE_FORMAT = "fuzzer case"
+FORMAT_VERSION = 2
 Status = Literal["confirmed", "pending", "unconfirmed", "suspected freeze"]
+# What came of running repro.py: "" until it has been.
+ScriptResult = Literal["", "fails", "passes", "fails another way"]
 _SYMPTOMS = {
     "crash": "crashes",
     "hang": "hangs",
     "error": "raises an error",
     "wrong": "gives wrong values",
+    "wrong shape": "gives the wrong shape",
+    "wrong dtype": "gives the wrong dtype",
+    "wrong missing": "gives no gradient",
     "overwrite": "overwrites another tensor",
     "freeze": "may have frozen the machine",
 }
@@ -32,44 +37,50 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-class Case(Struct, kw_only=True):
-    """All that a replay needs."""
+class Key(NamedTuple):
+    """Confirmed findings are kept apart from the others, so an id may be in both places."""
 
-    format: str = CASE_FORMAT
-    version: int = FORMAT_VERSION
-    program: Program
-    failure: Failure
+    confirmed: bool
+    id: str
+
+
+class Result(Struct, frozen=True):
+    """How its case last did on one stack. Only where it once failed can it be fixed."""
+
     stack: Stack
-    rate: Rate = Rate(1, 1)
-    ways: tuple[str, ...] = ()  # Other ways in which it has failed.
-    first_call: bool = False  # It fails only once in each process.
-    had_setup: bool = False
-    also_running: tuple[Program, ...] = ()  # For a freeze: the other suspects.
+    state: Literal["fails", "fixed", "passes"]
 
 
-class Finding(Struct, kw_only=True):
-    """What we know of a fault. Listing a corpus reads only this."""
+class Summary(Struct, frozen=True, kw_only=True):
+    """What finding.json holds. Listing a corpus reads only this."""
 
     version: int = FORMAT_VERSION
-    id: Annotated[str, Meta(pattern=r"\A[\w.-]+\Z")]
+    id: str
     status: Status
     title: str
     device: str
     count: int = 1
     first_seen: str
     last_seen: str
+    reproduced: bool = False  # It has recurred in a fresh worker, though it may not be shrunk yet.
     rule: Rule | None = None
+    retest: bool = False  # A merge changed the rule, and no fresh case has tested it since.
     site: Site | None = None
     ops: tuple[str, ...] = ()  # Every public op that it has shown through.
     workaround: Workaround | None = None
     workarounds_tried: bool = False
     launched: tuple[str, ...] = ()  # The driver's names for the kernels.
     takedowns: int = 0
-    fixed_on: str | None = None  # The stack on which it last did not reproduce.
+    stayed_down: bool = False  # The device was not seen to come back from the last of those.
+    results: tuple[Result, ...] = ()
     returned: bool = False
-    setup: str = ""  # The text of the set-up file, for repro.py. Nothing of ours runs it.
-    imports: str = ""  # Likewise, the lines that import a user's own kernel.
+    script: ScriptResult = ""
+    imports: str = ""  # The lines of repro.py that import a user's own kernel.
     kernel_log: str = ""
+
+    @property
+    def key(self) -> Key:
+        return Key(self.status == "confirmed", self.id)
 
     @property
     def headline(self) -> str:
@@ -79,14 +90,26 @@ class Finding(Struct, kw_only=True):
             return f"{self.title}, only seen when {self.rule.nearly}"
         return self.title
 
+    @property
+    def fixed_on(self) -> str | None:
+        """Set once it has passed on every stack on which it ever failed."""
+        once_failed = [result for result in self.results if result.state != "passes"]
+        if not once_failed or any(result.state == "fails" for result in once_failed):
+            return None
+        return "; ".join(dict.fromkeys(str(result.stack) for result in once_failed))
 
-@dataclass(eq=False)
-class Entry:
-    finding: Finding
-    case: Case
+    def state_on(self, stack: Stack) -> str | None:
+        return next((one.state for one in self.results if one.stack.is_same(stack)), None)
+
+
+class Finding(Summary, frozen=True, kw_only=True):
+    case: Case  # As small as it has been made.
     original: Case
-    points: list[Point] = field(default_factory=list)
-    tensors: dict[str, SavedTensor] = field(default_factory=dict)
+    points: tuple[Point, ...] = ()
+    tensors: dict[str, SavedTensor] = {}
+
+    def summary(self) -> Summary:
+        return Summary(**{name: getattr(self, name) for name in Summary.__struct_fields__})
 
 
 def subject(failure: Failure) -> str:
@@ -94,24 +117,24 @@ def subject(failure: Failure) -> str:
 
 
 def title(failure: Failure) -> str:
-    return f"{subject(failure)}: {failure.cause or _SYMPTOMS[failure.symptom]}"
+    symptom = _SYMPTOMS.get(failure.way()) or _SYMPTOMS[failure.symptom]
+    return f"{subject(failure)}: {failure.cause or symptom}"
 
 
-def make_id(failure: Failure, program: Program) -> str:
-    digest = hashlib.sha256(pack((program, failure.way()))).hexdigest()[:5]
-    return f"{subject(failure).replace(' ', '_').strip('_')}-{failure.symptom}-{digest}"
-
-
-def new_entry(status: Status, case: Case, original: Case | None = None, setup: str = "") -> Entry:
-    finding = Finding(
-        id=make_id(case.failure, case.program),
+def new_finding(status: Status, case: Case) -> Finding:
+    failure = replace(case.failure, instead=None)
+    case = replace(case, failure=failure, stack=replace(case.stack, free_memory=None))
+    digest = hashlib.sha256(pack((case.program, failure.way()))).hexdigest()[:5]
+    return Finding(
+        id=f"{subject(failure).replace(' ', '_').strip('_')}-{failure.symptom}-{digest}",
         status=status,
-        title=title(case.failure),
+        title=title(failure),
         device=str(case.stack),
         first_seen=now(),
         last_seen=now(),
-        ops=(case.failure.op,),
-        setup=setup,
-        imports=scrub_source(import_lines(call.op for call in case.program.calls())),
+        ops=(failure.op,),
+        results=(Result(case.stack.brief(), "fails"),),
+        imports=import_lines(call.op for call in case.program.calls()),
+        case=case,
+        original=case,
     )
-    return Entry(finding, case, original or case)

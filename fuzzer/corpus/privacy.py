@@ -10,11 +10,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fuzzer.backends.switches import SWITCHES
 from fuzzer.program.outcomes import Failure
-from fuzzer.program.switches import SWITCHES
 
-_FOLDERS = re.compile(r"""(?<![\w.:/])(?:[A-Za-z]:\\|/)(?:[^\s"'/\\:]+[/\\])+""")
-_QUOTED_FOLDERS = re.compile(r'(?<=File ")[^"\n]*[/\\]')  # In tracebacks these may hold spaces.
+# A folder's name may have a few spaces in it. In quotes it may have any number.
+_WORD = r"""[^\s"'/\\:]+"""
+_FOLDERS = re.compile(rf"(?<![\w.:/])(?:[A-Za-z]:[/\\]|/)(?:{_WORD}(?: {_WORD}){{0,3}}[/\\]+)+")
+_QUOTED_FOLDERS = re.compile(
+    r"""(?<=["'])(?:[A-Za-z]:[/\\]|/)[^"'\n]*[/\\]|(?<=File ")[^"\n]*[/\\]"""
+)
+# These name nobody, and are words that drivers use.
+_ANONYMOUS = frozenset("root user admin test runner ubuntu localhost host gpu cuda dev".split())
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECRET_LENGTH = 8
 _ENVIRONMENT = dict(os.environ)  # A copy, because other threads change it to start workers.
@@ -25,9 +31,10 @@ def _without_names(text: str) -> str:
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
         names[getpass.getuser()] = "<user>"
     if len(home := str(Path.home())) > 1:
-        text = text.replace(home, "~")
+        text = re.sub(rf"(?<!\w){re.escape(home)}(?!\w)", "~", text)
     for name, stand_in in names.items():
-        text = re.sub(rf"(?<![\w.]){re.escape(name)}(?![\w(])", stand_in, text) if name else text
+        if name and name.lower() not in _ANONYMOUS:
+            text = re.sub(rf"(?<![\w.]){re.escape(name)}(?![\w(])", stand_in, text)
     return text
 
 
@@ -48,10 +55,3 @@ def scrub(text: str, env: Mapping[str, str] = {}) -> str:
 def scrubbed(failure: Failure, env: Mapping[str, str]) -> Failure:
     texts = {name: scrub(getattr(failure, name), env) for name in ("message", "stderr", "cause")}
     return replace(failure, **texts)
-
-
-def scrub_source(source: str) -> str:
-    """For the set-up file, which should still run for its author."""
-    home = re.escape(str(Path.home()))
-    literal = rf"""[rR]?(["']){home}((?:[/\\][^"'\n]*)?)\1"""
-    return _without_names(re.sub(literal, r"os.path.expanduser(r\1~\2\1)", source))

@@ -1,15 +1,28 @@
 """Reads a finding's files, which may be damaged or hostile."""
 
+import json
+import os
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict, replace
 
-from fuzzer.corpus.finding import CASE_FORMAT, FORMAT_VERSION, Case, Finding
+from fuzzer import backends
+from fuzzer.backends import switches
+from fuzzer.corpus import migration
+from fuzzer.corpus.finding import FORMAT_VERSION, Finding, Summary
 from fuzzer.errors import UsageError
 from fuzzer.files import read_limited
 from fuzzer.ops.validate import validate
-from fuzzer.program import switches
+from fuzzer.program.cases import Case
 from fuzzer.program.codec import unpack
+from fuzzer.program.flags import FLAGS
+from fuzzer.program.outcomes import SavedTensor
+from fuzzer.program.rules import Point
+
+CASE, FINDING, ORIGINAL = "case.msgpack", "finding.json", "original.msgpack"
+POINTS, TENSORS = "points.msgpack", "tensors.json"
+CASE_FORMAT = "fuzzer case"
 
 
 class _Header(msgspec.Struct):
@@ -38,6 +51,8 @@ def read_case(path: Path) -> Case:
     _check_version(path, header.version)
     try:
         case = unpack(packed, Case)
+        if header.version == 1:
+            case = migration.upgraded_case(unpack(packed, migration.Fields), case)
         for program in case.program, *case.also_running:
             validate(program)
         _validate_context(case)
@@ -47,7 +62,7 @@ def read_case(path: Path) -> Case:
 
 
 def _validate_context(case: Case) -> None:
-    allowed = switches.recordable(case.stack.switches).keys() | switches.FLAGS.keys()
+    allowed = switches.recordable(case.stack.switches).keys() | FLAGS.keys()
     if odd := (case.stack.switches.keys() | case.stack.flags.keys()) - allowed:
         raise ValueError(f"it sets {min(odd)[:60]!r}, which is not a known GPU switch or value")
     names = {step.name for step in case.program.steps}
@@ -60,10 +75,41 @@ def _validate_context(case: Case) -> None:
         raise ValueError("its rate of failure is impossible")
 
 
-def read_finding(path: Path) -> Finding:
+def read_summary(folder: Path) -> Summary:
+    path = folder / FINDING
     text = read_limited(path).decode("utf-8-sig", "replace")
     try:
         _check_version(path, msgspec.json.decode(text, type=_Header).version)
-        return msgspec.json.decode(text, type=Finding)
+        summary = msgspec.json.decode(text, type=Summary)
     except msgspec.DecodeError as error:
         raise UsageError(f"{path}: damaged ({error})") from None
+    if summary.version == 1:
+        stack = read_case(folder / CASE).stack
+        summary = migration.upgraded_summary(msgspec.json.decode(text), summary, stack)
+    if summary.workaround and not backends.is_known(summary.workaround):
+        raise UsageError(f"{path}: damaged (unknown workaround {summary.workaround.detail[:60]!r})")
+    if any(result.stack.flags.keys() - FLAGS.keys() for result in summary.results):
+        raise UsageError(f"{path}: damaged (it names an unknown flag)")
+    # People rename and move folders, and the folder is what they see.
+    status, folder = summary.status, Path(os.path.abspath(folder))
+    if folder.parent.name == "unconfirmed":
+        status = "unconfirmed" if status == "confirmed" else status
+    elif status != "suspected freeze":
+        status = "confirmed"
+    return replace(summary, id=folder.name, status=status)
+
+
+def read_finding(folder: Path) -> Finding:
+    summary, case = read_summary(folder), read_case(folder / CASE)
+    original = read_case(folder / ORIGINAL) if (folder / ORIGINAL).exists() else case
+    finding = Finding(**asdict(summary), case=case, original=original)
+    try:
+        if (path := folder / POINTS).exists():
+            points = unpack(read_limited(path), list[Point])
+            finding = replace(finding, points=tuple(map(migration.upgraded_point, points)))
+        if (path := folder / TENSORS).exists():
+            tensors = msgspec.convert(json.loads(read_limited(path)), dict[str, SavedTensor])
+            finding = replace(finding, tensors=tensors)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UsageError(f"{path}: damaged ({error})") from None
+    return finding

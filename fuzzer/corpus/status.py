@@ -9,7 +9,8 @@ from msgspec import Struct
 from fuzzer import files
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
-from fuzzer.program.outcomes import Outcome, Stack
+from fuzzer.program.outcomes import Outcome
+from fuzzer.program.stacks import Stack
 
 _MOST_REASONS = 100
 
@@ -35,8 +36,8 @@ class Tally(Struct):
             cell.verdicts[one.verdict] = cell.verdicts.get(one.verdict, 0) + 1
             if one.verdict == "passed":
                 cell.largest = max(cell.largest, one.elements)
-        if outcome.verdict == "lost":
-            self.steps["lost"] = self.steps.get("lost", 0) + 1
+        if outcome.verdict in ("lost", "fuzzer error") and not outcome.checked:
+            self.steps[outcome.verdict] = self.steps.get(outcome.verdict, 0) + 1
         if outcome.reason and outcome.verdict != "avoided":
             reason = f"{outcome.verdict}: {outcome.reason}"[:160]
             if reason in self.skips or len(self.skips) < _MOST_REASONS:
@@ -67,9 +68,9 @@ class Status(Struct):
     tally: Tally = msgspec.field(default_factory=Tally)
 
 
-def write(corpus: Corpus, encoded: bytes) -> None:
+def write(corpus: Corpus, status: Status) -> None:
     with contextlib.suppress(OSError):  # A full disk must not stop the run.
-        files.replace_file(corpus.state / "status.json", encoded)
+        files.replace_file(corpus.state / "status.json", msgspec.json.encode(status))
 
 
 def read(corpus: Corpus) -> Status | None:

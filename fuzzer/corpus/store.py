@@ -7,22 +7,29 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from fuzzer import files, platforms
-from fuzzer.corpus import reading
-from fuzzer.corpus.finding import Entry, Finding
+from fuzzer.corpus import documents
+from fuzzer.corpus.finding import FORMAT_VERSION, Finding, Summary
+from fuzzer.corpus.reading import (
+    CASE,
+    CASE_FORMAT,
+    FINDING,
+    ORIGINAL,
+    POINTS,
+    TENSORS,
+    read_finding,
+    read_summary,
+)
 from fuzzer.errors import UsageError
-from fuzzer.program.codec import pack, unpack
-from fuzzer.program.outcomes import SavedTensor
-from fuzzer.program.rules import Point
-from fuzzer.render import markdown, repro
+from fuzzer.program.cases import Case
+from fuzzer.program.codec import pack
 
-CASE, FINDING = "case.msgpack", "finding.json"
 _Read = TypeVar("_Read")
 OnDamage = Callable[[UsageError], object]
 
@@ -49,11 +56,11 @@ class Corpus:
             if (folder / FINDING).exists() or (folder / CASE).exists()
         ]
 
+    def summaries(self, on_damage: OnDamage) -> list[Summary]:
+        return list(self._each(read_summary, on_damage))
+
     def findings(self, on_damage: OnDamage) -> list[Finding]:
         return list(self._each(read_finding, on_damage))
-
-    def entries(self, on_damage: OnDamage) -> list[Entry]:
-        return list(self._each(read_entry, on_damage))
 
     def _each(self, read: Callable[[Path], _Read], on_damage: OnDamage) -> Iterator[_Read]:
         for folder in self.folders():
@@ -63,7 +70,7 @@ class Corpus:
                 if folder.exists():  # Or a run has just merged it into another.
                     on_damage(error)
 
-    def folder(self, finding: Finding) -> Path:
+    def folder(self, finding: Summary) -> Path:
         return (self.root if finding.status == "confirmed" else self._apart) / finding.id
 
     def find(self, name: str) -> Path:
@@ -122,14 +129,16 @@ class Corpus:
         finally:
             lock.release()
 
-    def save(self, entry: Entry) -> None:
+    def save(self, finding: Finding, texts: Mapping[str, str]) -> None:
         """A new folder appears whole. In an old one, each file changes at once."""
-        folder, contents = self.folder(entry.finding), _contents(entry)
+        folder, contents = self.folder(finding), _contents(finding)
         if folder.exists():
             for name, content in contents.items():
-                if not (folder / name).exists() or (folder / name).read_bytes() != content:
-                    files.replace_file(folder / name, content)
+                files.replace_if_changed(folder / name, content)
+            for name, text in texts.items():
+                documents.update(folder / name, text)
             return
+        contents |= {name: documents.marked(name, text) for name, text in texts.items()}
         draft = self._drafts / uuid.uuid4().hex
         try:
             draft.mkdir(parents=True)
@@ -142,50 +151,29 @@ class Corpus:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def remove(self, finding: Finding) -> None:
-        if self.folder(finding).exists():
-            self._drafts.mkdir(exist_ok=True)
-            shutil.rmtree(self.folder(finding).rename(self._drafts / uuid.uuid4().hex))
+    def remove(self, finding: Summary) -> None:
+        """A folder that holds something of the user's moves to `superseded/` instead."""
+        folder = self.folder(finding)
+        if not folder.exists():
+            return
+        data = CASE, FINDING, ORIGINAL, POINTS, TENSORS
+        if all(path.name in data or documents.is_untouched(path) for path in folder.iterdir()):
+            self._drafts.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(folder.rename(self._drafts / uuid.uuid4().hex))
+        else:
+            (self.root / "superseded").mkdir(exist_ok=True)
+            folder.rename(self.root / "superseded" / f"{folder.name}-{uuid.uuid4().hex[:4]}")
 
 
-def _contents(entry: Entry) -> dict[str, bytes]:
-    script = repro.render(entry.case, entry.finding)
-    return {
-        "original.msgpack": pack(entry.original),
-        CASE: pack(entry.case),
-        **({"points.msgpack": pack(entry.points)} if entry.points else {}),
-        # The standard library keeps NaN and infinity, which strict JSON would turn into null.
-        **(
-            {"tensors.json": json.dumps(msgspec.to_builtins(entry.tensors)).encode()}
-            if entry.tensors
-            else {}
-        ),
-        "repro.py": script.encode(),
-        "report.md": markdown.render(entry, script).encode(),
-        FINDING: msgspec.json.format(msgspec.json.encode(entry.finding)) + b"\n",
-    }
+def pack_case(case: Case) -> bytes:
+    return pack({"format": CASE_FORMAT, "version": FORMAT_VERSION} | msgspec.to_builtins(case))
 
 
-def read_finding(folder: Path) -> Finding:
-    finding = reading.read_finding(folder / FINDING)
-    # People rename and move folders, and the folder is what they see.
-    finding.id = folder.absolute().name
-    if folder.absolute().parent.name != "unconfirmed":
-        finding.status = "suspected freeze" if finding.status == "suspected freeze" else "confirmed"
-    return finding
-
-
-def read_entry(folder: Path) -> Entry:
-    entry = Entry(read_finding(folder), case := reading.read_case(folder / CASE), case)
-    if (folder / "original.msgpack").exists():
-        entry.original = reading.read_case(folder / "original.msgpack")
-    try:
-        if (path := folder / "points.msgpack").exists():
-            entry.points = unpack(files.read_limited(path), list[Point])
-        if (path := folder / "tensors.json").exists():
-            entry.tensors = msgspec.convert(
-                json.loads(files.read_limited(path)), dict[str, SavedTensor]
-            )
-    except (ValueError, msgspec.ValidationError) as error:
-        raise UsageError(f"{path}: damaged ({error})") from None
-    return entry
+def _contents(finding: Finding) -> dict[str, bytes]:
+    contents = {ORIGINAL: pack_case(finding.original), CASE: pack_case(finding.case)}
+    if finding.points:
+        contents[POINTS] = pack(finding.points)
+    if finding.tensors:  # The standard library keeps NaN, which strict JSON would turn into null.
+        contents[TENSORS] = json.dumps(msgspec.to_builtins(finding.tensors)).encode()
+    fields = msgspec.to_builtins(finding.summary()) | {"fixed_on": finding.fixed_on}
+    return contents | {FINDING: msgspec.json.format(msgspec.json.encode(fields)) + b"\n"}

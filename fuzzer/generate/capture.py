@@ -11,7 +11,7 @@ from torch import Tensor
 from fuzzer.ops.table import OPS
 from fuzzer.program.recorded import Operand, RecordedCall
 from fuzzer.program.steps import DEVICE, HOST, DType, Ref, TypeName, Values
-from fuzzer.runtime.recipes import move
+from fuzzer.runtime.recipes import has_strides, move
 
 _SYNONYMS = {
     "__radd__": "add", "__rmul__": "mul", "__rsub__": "rsub", "__iadd__": "add_", "__imul__": "mul_",
@@ -203,7 +203,7 @@ def _values(tensor: Tensor, other_sizes: list[int]) -> Values:
     if not tensor.numel():
         return Values() if tensor.is_floating_point() else Values("integers", 0, 1)
     # On the host, because the device's own reductions are under suspicion.
-    host = tensor.detach() if tensor.device.type == "cpu" else move(tensor, "cpu")
+    host = _on_host(tensor)
     low, high = (end.item() for end in torch.aminmax(host))
     if not tensor.is_floating_point():
         # An index stays below the size of whatever it indexes.
@@ -219,6 +219,14 @@ def _values(tensor: Tensor, other_sizes: list[int]) -> Values:
         return Values()
     most = torch.finfo(tensor.dtype).max
     return Values(low=max(_outwards(low, False), -most), high=min(_outwards(high, True), most))
+
+
+_has_strides = functools.cache(has_strides)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    is_flat = tensor.device.type != "cpu" and _has_strides(tensor.device)
+    return move(tensor, "cpu") if is_flat else tensor.detach().cpu()
 
 
 def _outwards(value: float, upwards: bool) -> float:

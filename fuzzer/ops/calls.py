@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,24 @@ def make(
     )
 
 
+def _bound(
+    program: Program, operands: Operands, device: torch.device, widen: bool, arg: Arg
+) -> Any:
+    """Not a closure: a recursive one is a reference cycle, which would keep freed tensors alive."""
+    if isinstance(arg, Ref):
+        return operands[arg]
+    if isinstance(arg, tuple):
+        return tuple(_bound(program, operands, device, widen, item) for item in arg)
+    if isinstance(arg, Size):
+        return value_of(arg, program.sizes)
+    if isinstance(arg, DType):
+        dtype = getattr(torch, arg.name or program.dtype)
+        return torch.float64 if widen and dtype.is_floating_point else dtype
+    if isinstance(arg, Place):
+        return HOST if arg.host else device
+    return arg
+
+
 @dataclass(frozen=True)
 class Binding:
     """A call's arguments as torch takes them."""
@@ -64,20 +82,7 @@ class Binding:
     def of(
         cls, call: Call, program: Program, operands: Operands, device: torch.device, widen: bool
     ) -> "Binding":
-        def bind(arg: Arg) -> Any:
-            if isinstance(arg, Ref):
-                return operands[arg]
-            if isinstance(arg, tuple):
-                return tuple(map(bind, arg))
-            if isinstance(arg, Size):
-                return value_of(arg, program.sizes)
-            if isinstance(arg, DType):
-                dtype = getattr(torch, arg.name or program.dtype)
-                return torch.float64 if widen and dtype.is_floating_point else dtype
-            if isinstance(arg, Place):
-                return HOST if arg.host else device
-            return arg
-
+        bind = functools.partial(_bound, program, operands, device, widen)
         return cls(list(map(bind, call.args)), {k: bind(v) for k, v in call.kwargs.items()})
 
     def named(self) -> dict[str, Any]:
@@ -108,10 +113,21 @@ def with_leaves(call: Call, operands: Operands) -> Operands:
 
 
 def gradients(call: Call, operands: Operands, result: Tensor, gradient: Tensor) -> list[Tensor]:
+    return or_zeros(call, operands, given_gradients(call, operands, result, gradient))
+
+
+def given_gradients(
+    call: Call, operands: Operands, result: Tensor, gradient: Tensor
+) -> Sequence[Tensor | None]:
     assert call.backward
     leaves = [operands[ref] for ref in call.backward.operands]
-    found = torch.autograd.grad(result, leaves, gradient, allow_unused=True)
-    return [torch.zeros_like(leaf) if g is None else g for leaf, g in zip(leaves, found)]
+    return torch.autograd.grad(result, leaves, gradient, allow_unused=True)
+
+
+def or_zeros(call: Call, operands: Operands, found: Sequence[Tensor | None]) -> list[Tensor]:
+    assert call.backward
+    leaves = (operands[ref] for ref in call.backward.operands)
+    return [torch.zeros(x.shape, dtype=x.dtype) if g is None else g for x, g in zip(leaves, found)]
 
 
 @contextlib.contextmanager

@@ -14,13 +14,13 @@ from fuzzer.ops.table import CUSTOM, is_custom
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CustomKernel:
     function: Callable[..., Any]
     reference: Callable[..., Any]
     imports: tuple[str, ...]  # Lines that give a reproducer both.
 
 
-KERNELS: dict[str, Kernel] = {}
+KERNELS: dict[str, CustomKernel] = {}
 _running: list[Path] = []
 
 
@@ -33,10 +33,17 @@ def kernel(name: str, function: Callable[..., Any], reference: Callable[..., Any
     if not is_custom(op):
         raise ValueError(f"{name!r} is not a name like fused_gelu")
     alias = op.replace(".", "_")
-    folders = [f"sys.path.append({os.path.relpath(file.parent)!r})" for file in _running[-1:]]
+    folders = [f"sys.path.append({_impersonal(file.parent)})" for file in _running[-1:]]
     lines = (*folders, *_import(function, alias), *_import(reference, f"{alias}_reference"))
-    KERNELS[op] = Kernel(function, reference, lines)
+    KERNELS[op] = CustomKernel(function, reference, lines)
     return op
+
+
+def _impersonal(folder: Path) -> str:
+    """An expression for the folder that does not name its owner."""
+    if folder.is_relative_to(Path.home()) and not Path.cwd().is_relative_to(Path.home()):
+        return f"os.path.expanduser({str('~' / folder.relative_to(Path.home()))!r})"
+    return repr(os.path.relpath(folder))
 
 
 def _import(function: Any, alias: str) -> list[str]:

@@ -5,8 +5,8 @@ import re
 
 from fuzzer.ops.table import may_run
 from fuzzer.program.edits import leaves, needs
-from fuzzer.program.sizes import Size, shape_of, value_of
-from fuzzer.program.steps import Call, Input, Loop, Program
+from fuzzer.program.sizes import Dim, Size, shape_of, value_of
+from fuzzer.program.steps import Call, Input, Loop, Program, Step
 
 MAX_STEPS = 20_000
 MAX_REPEATS = 1_000_000
@@ -31,16 +31,26 @@ def validate(program: Program) -> None:
         if step.name in defined or step.name in program.sizes:
             raise ValueError(f"the name {step.name} is used twice")
         defined.add(step.name)
+        if min(shape_of(_amounts(step), program.sizes), default=0) < 0:
+            raise ValueError(f"step {step.name} has a negative size")
         if isinstance(step, Call):
             _validate_call(step)
-        elif isinstance(step, Input) and min(shape_of(step.shape, program.sizes), default=0) < 0:
-            raise ValueError(f"input {step.name} has a negative size")
         elif isinstance(step, Loop) and value_of(step.count, program.sizes) > MAX_REPEATS:
             raise ValueError(f"it repeats more than {MAX_REPEATS} times")
     if reserved := next(filter(keyword.iskeyword, [*defined, *program.sizes]), None):
         raise ValueError(f"the name {reserved} is reserved")
-    if program.elements() + program.load().tiled > MAX_ELEMENTS:
+    load = program.load()
+    if load.elements + load.tiled > MAX_ELEMENTS:
         raise ValueError("its tensors have more than 2^40 elements")
+
+
+def _amounts(step: Step) -> tuple[Dim, ...]:
+    """All that a program's cost is summed from. A negative one would hide the others."""
+    if isinstance(step, Call):
+        return (*(step.shape or ()), step.work, step.scratch, step.tiles)
+    if isinstance(step, Input):
+        return step.shape
+    return (step.count,) if isinstance(step, Loop) else (step.elements,)
 
 
 def _validate_call(call: Call) -> None:

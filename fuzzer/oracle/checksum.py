@@ -9,11 +9,11 @@ import math
 import torch
 from torch import Tensor
 
+from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.precision import Precision
 from fuzzer.oracle.reference import Reference, root_mean_square
 from fuzzer.program.sizes import value_of
 from fuzzer.program.steps import Ref
-from fuzzer.worker.device import Device
 
 LEAST_WORK = 2**28
 _GROUP = 16
@@ -37,7 +37,7 @@ def applies(reference: Reference) -> bool:
     )
 
 
-def agrees(got: Tensor, reference: Reference, device: Device) -> bool:
+def agrees(got: Tensor, reference: Reference, numerics: Numerics) -> bool:
     (left, first), (right, second), *bias = reference.operands.items()
     axis = _COLUMN_AXES[reference.call.op]
     if got.shape[-1:] != (second.shape[axis],):
@@ -47,7 +47,7 @@ def agrees(got: Tensor, reference: Reference, device: Device) -> bool:
     operands |= {ref: _folded(tensor, -1, signs) for ref, tensor in bias}
     [expected] = Reference(reference.call, reference.program, operands, by_formula=False).expected
     folded = _folded(got, -1, signs)
-    rtol = Precision.of(reference, got.dtype, device).rtol(terms=first.shape[-1])
+    rtol = Precision.of(reference, got.dtype, numerics).rtol(terms=first.shape[-1])
     allowed = _ALLOWED_BOUNDS * rtol * root_mean_square(expected) / math.sqrt(_GROUP)
     return folded.shape == expected.shape and bool((folded - expected).abs_().max() <= allowed)
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from fuzzer.ops.calls import resolve
 from fuzzer.ops.table import is_custom
 from fuzzer.oracle import checksum
+from fuzzer.oracle.mismatches import describe, wrong_dtype, wrong_shape
+from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.precision import Precision
 from fuzzer.oracle.reference import Reference, root_mean_square
 from fuzzer.oracle.rounding import Rounding
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.sizes import value_of
 from fuzzer.runtime import recipes
-from fuzzer.worker.device import Device
-from fuzzer.worker.evidence import picture
 
 Judgement = Literal["passed", "inconclusive"] | Mismatch
 _TRIALS = 15
@@ -28,14 +28,16 @@ _TRIAL_SECONDS = 2.0
 _MOST_DRIFT = 0.05  # Of a float32 sum, however long.
 
 
-def judge(got: list[Tensor], reference: Reference, device: Device, nan_defined: bool) -> Judgement:
-    if checksum.applies(reference) and checksum.agrees(got[0], reference, device):
+def judge(
+    got: list[Tensor], reference: Reference, numerics: Numerics, nan_defined: bool
+) -> Judgement:
+    if checksum.applies(reference) and checksum.agrees(got[0], reference, numerics):
         return "passed"
     if len(got) != len(reference.expected):
         return Mismatch(0, (), 1, got=f"{len(got)} results", expected=str(len(reference.expected)))
     verdict: Judgement = "passed"
     for index, result in enumerate(got):
-        one = _judge_result(index, result, reference, device, nan_defined)
+        one = _judge_result(index, result, reference, numerics, nan_defined)
         if isinstance(one, Mismatch):
             return one
         verdict = one if one == "inconclusive" else verdict
@@ -43,18 +45,23 @@ def judge(got: list[Tensor], reference: Reference, device: Device, nan_defined: 
 
 
 def _judge_result(
-    index: int, got: Tensor, reference: Reference, device: Device, nan_defined: bool
+    index: int, got: Tensor, reference: Reference, numerics: Numerics, nan_defined: bool
 ) -> Judgement:
     expected, op = reference.expected[index], reference.op
     if got.shape != expected.shape:
-        shapes = {"got": f"shape {tuple(got.shape)}", "expected": f"shape {tuple(expected.shape)}"}
-        return Mismatch(index, tuple(got.shape), got.numel(), **shapes)  # type: ignore[arg-type]
+        return wrong_shape(index, got.shape, expected.shape)
+    if not is_custom(reference.call.op):  # A user's reference need not have the kernel's dtype.
+        if expected.is_floating_point():
+            if not got.is_floating_point():
+                return wrong_dtype(index, got, "a floating-point type")
+        elif got.dtype not in (expected.dtype, numerics.narrowed.get(expected.dtype)):
+            return wrong_dtype(index, got, str(expected.dtype))
     if not got.numel():
         return "passed"
     if op.random:
         return _judge_random(index, got, expected, op.random)
     if got.is_floating_point() and not (op.exact and reference.gradient is None):
-        return _Rounded(index, got, reference, device, nan_defined).judge()
+        return _Rounded(index, got, reference, numerics, nan_defined).judge()
     expected = expected.to(got.dtype)
     if torch.equal(got, expected):
         return "passed"
@@ -76,38 +83,16 @@ def _judge_random(index: int, got: Tensor, other: Tensor, span: tuple[float, flo
     return replace(describe(index, found, expected, wrong), atol=atol) if wrong.any() else "passed"
 
 
-def describe(
-    index: int, got: Tensor, expected: Tensor, wrong: Tensor, badness: Tensor | None = None
-) -> Mismatch:
-    position = int((wrong.to(torch.uint8) if badness is None else badness).argmax())
-    worst: tuple[int, ...] = ()
-    for size in reversed(wrong.shape):
-        position, place = divmod(position, size)
-        worst = (place, *worst)
-    lines = [wrong.movedim(a, 0).reshape(n, -1).any(1).nonzero() for a, n in enumerate(wrong.shape)]
-    return Mismatch(
-        result=index,
-        shape=tuple(wrong.shape),
-        wrong=int(wrong.sum()),
-        first=tuple(int(line[0]) for line in lines),
-        last=tuple(int(line[-1]) for line in lines),
-        worst=worst,
-        picture=picture(wrong),
-        got=f"{got[worst].item():.7g}",
-        expected=f"{expected[worst].item():.7g}",
-    )
-
-
 class _Rounded:
     """The comparison of one floating-point result."""
 
     def __init__(
-        self, index: int, got: Tensor, reference: Reference, device: Device, nan_defined: bool
+        self, index: int, got: Tensor, reference: Reference, numerics: Numerics, nan_defined: bool
     ) -> None:
-        self.index, self.reference, self.device = index, reference, device
+        self.index, self.reference, self.numerics = index, reference, numerics
         self.got, self.largest = got.double(), torch.finfo(got.dtype).max
         self.nan_defined = nan_defined
-        self.precision = Precision.of(reference, got.dtype, device)
+        self.precision = Precision.of(reference, got.dtype, numerics)
         self.terms = reference.terms(got, value_of(reference.call.work, reference.program.sizes))
         self.summing, self.rtol = (
             self.precision.summing(self.terms),
@@ -218,7 +203,7 @@ class _Rounded:
 
     def _cpu_errs_too(self, error: Tensor, wrong: Tensor) -> bool:
         """With no formula to appeal to, a device that is as good as the CPU is not at fault."""
-        is_own_kernel = self.device.is_host and not is_custom(self.reference.call.op)
+        is_own_kernel = self.numerics.is_host and not is_custom(self.reference.call.op)
         if is_own_kernel or self.reference.op.formula:
             return False
         for second_opinion in self.reference.at_working_precision, self.reference.in_channels_last:

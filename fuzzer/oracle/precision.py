@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.reference import Reference
-from fuzzer.worker.device import Device
 
 SINGLE = 2.0**-24
 _TF32 = 2.0**-10  # Tensor cores may truncate rather than round.
@@ -38,7 +38,7 @@ class Precision:
         return 2 * self.roundoff + self.summing(terms)
 
     @classmethod
-    def of(cls, reference: Reference, result: torch.dtype, device: Device) -> "Precision":
+    def of(cls, reference: Reference, result: torch.dtype, numerics: Numerics) -> "Precision":
         op, call, backward = reference.op, reference.call, reference.gradient is not None
         dtypes = {result, *(t.dtype for t in reference.operands.values())}
         if call.autocast:
@@ -47,16 +47,16 @@ class Precision:
             dtypes.add(reference.gradient.dtype)
         floats = dtypes & _ROUNDOFFS.keys()
         roundoff = max(_ROUNDOFFS[dtype] for dtype in floats)
-        if torch.float32 in floats and device.allows_tf32(op.tf32):
+        if torch.float32 in floats and op.tf32 in numerics.tf32:
             roundoff = max(roundoff, _TF32)
         double = floats == {torch.float64}
         wide = torch.finfo(torch.float64 if double else torch.float32)
         floor, largest = wide.tiny, wide.max
         if torch.float16 in floats:
-            flushes = op.tf32 and torch.version.hip and not device.is_host  # As MI200 does.
+            flushes = op.tf32 and numerics.flushes_half_denormals
             floor, largest = 2.0**-14 if flushes else 2.0**-24, torch.finfo(torch.float16).max
         widens = op.widens and not backward and (_ATTENTION_WIDENS or not op.unfused)
-        accumulates_in_half = op.tf32 and device.flags.get("cuda.matmul.allow_fp16_accumulation")
+        accumulates_in_half = op.tf32 and numerics.half_accumulation
         return cls(
             roundoff=roundoff,
             accumulator=roundoff if double else SINGLE,
@@ -66,7 +66,7 @@ class Precision:
             narrow_sums=bool(
                 op.reach == "scatter"
                 or accumulates_in_half
-                or (op.scans and device.type == "cuda")
+                or (op.scans and numerics.narrow_scans)
                 or (op.tf32 == "conv" and backward)
             ),
         )

@@ -9,29 +9,26 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import multiprocess.util
+import multiprocess
 from msgspec.structs import replace
 
-from fuzzer import platforms
+from fuzzer import backends, platforms
 from fuzzer.pool import janitor
 from fuzzer.pool.process import Worker
-from fuzzer.program.outcomes import WorkerSettings
-
-# Huge pages make large host tensors several times cheaper. GPU core dumps would fill the disk.
-_WORKER_DEFAULTS = {"THP_MEM_ALLOC_ENABLE": "1", "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1"}
+from fuzzer.program.protocol import WorkerSettings
+from fuzzer.program.stacks import Stack
 
 
 class Launcher:
     """Forks workers from a server that has torch imported, where that is safe."""
 
     _server_env: dict[str, str] | None = None  # There is one server, frozen at its launch.
-    _janitor: object = None
 
     def __init__(self, spawn: bool = False) -> None:
         self.spawn = spawn or not platforms.can_fork()
         self.stop = threading.Event()
-        scratch = Path(multiprocess.util.get_temp_dir())  # It holds the forkserver's socket too.
-        Launcher._janitor = Launcher._janitor or janitor.removing(scratch)
+        scratch = janitor.scratch_folder()
+        multiprocess.current_process()._config["tempdir"] = str(scratch)  # For its socket.
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._numbers, self._lock = itertools.count(), threading.Lock()
 
@@ -59,10 +56,11 @@ class Launcher:
 
     def launch(self, settings: WorkerSettings) -> Worker:
         stem = self._folder / str(next(self._numbers))
-        settings = replace(
-            settings,
-            env={k: os.environ.get(k, v) for k, v in _WORKER_DEFAULTS.items()} | settings.env,
-        )
+        defaults = {
+            k: v for one in backends.every().values() for k, v in one.worker_defaults.items()
+        }
+        env = {name: os.environ.get(name, value) for name, value in defaults.items()} | settings.env
+        settings = replace(settings, env=env)
         with self._lock:
             if Launcher._server_env is None and not self.spawn:
                 Launcher._server_env = settings.env
@@ -71,8 +69,11 @@ class Launcher:
             if forks:
                 context.set_forkserver_preload(["fuzzer.worker.forkserver"])
             # Some variables are read as the interpreter starts, such as LD_LIBRARY_PATH.
-            saved = {name: os.environ.get(name) for name in settings.env}
-            os.environ.update(settings.env)
+            preload = backends.backend_of(Stack(settings.device or "")).preload
+            # A set-up file may have to come before the backend's own import.
+            env = env | {"FUZZER_PRELOAD": "" if settings.setup else " ".join(preload)}
+            saved = {name: os.environ.get(name) for name in env}
+            os.environ.update(env)
             try:
                 return Worker(context, settings, stem, self.stop)
             finally:

@@ -1,21 +1,31 @@
 """One device: opening workers on it, its health, and the memory that it has to spare."""
 
+import hashlib
+import os
 import threading
 import time
+from pathlib import Path
+from typing import Any
 
 import structlog
 from msgspec.structs import replace
 
-from fuzzer import platforms
-from fuzzer.backends import messages
+from fuzzer import backends, platforms
+from fuzzer.backends import messages, switches
 from fuzzer.corpus.privacy import scrub, scrubbed
 from fuzzer.errors import UsageError
 from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.outages import Outages
 from fuzzer.pool.process import Stopped, Worker
 from fuzzer.pool.sharing import DeviceLock
 from fuzzer.pool.stalls import Patience
-from fuzzer.program.outcomes import Failure, Outcome, Refusal, Stack, WorkerSettings
+from fuzzer.program.cases import Case
+from fuzzer.program.codec import pack
+from fuzzer.program.outcomes import Failure, Outcome
+from fuzzer.program.protocol import Refusal, WorkerSettings
 from fuzzer.program.room import Room
+from fuzzer.program.stacks import Stack
+from fuzzer.program.steps import Program
 from fuzzer.program.workarounds import Route, switches_of
 from fuzzer.render import workarounds
 
@@ -30,9 +40,9 @@ class DeviceGone(Exception):
 class CannotOpen(Exception):
     """Opening the device crashes or hangs, which is itself a finding."""
 
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.message)
-        self.failure = failure
+    def __init__(self, case: Case) -> None:
+        super().__init__(case.failure.message)
+        self.case = case
 
 
 class Pool:
@@ -48,42 +58,50 @@ class Pool:
         self.launcher, self.settings, self.workers = launcher, settings, workers
         self.patience, self._give_up, self._devices = patience, give_up, devices
         self.stack = Stack(settings.device or "unknown")
+        self._started_with = _started_with(settings)
         self.free_memory: int | None = None
         self.slowest_call = Patience(0, 0)  # Of small cases, so it is time spent compiling.
         self.epoch = 0  # Odd while the device is down.
         self.waiting_for = ""
         self._opened, self._server_deaths = False, 0
-        self._down_since, self._blamed = 0.0, 0
+        self._down_since, self._why_down = 0.0, ""
         self._host_memory = platforms.free_host_memory(), time.monotonic()
         self._lock = threading.Lock()
         self.sharing = DeviceLock()
+        self.outages = Outages(self.sharing)
+
+    @property
+    def is_down(self) -> bool:
+        return self.epoch % 2 == 1
 
     def open(self) -> Worker:
-        """A fresh worker, which is also the health check. It waits while the device is down."""
+        """A fresh worker. It waits while the device is down or full."""
         delay = 0.5
-        while True:
-            worker, reply = self._try_opening(self.settings)
-            if worker and isinstance(reply, Stack):
-                self._came_up(reply)
-                return worker
-            assert not isinstance(reply, Stack)
-            self._could_not_open(reply)
+        while (worker := self.try_open()) is None:
+            if self.is_down and time.monotonic() - self._down_since > self._give_up:
+                raise DeviceGone(
+                    f"{self.stack.device} stayed down for {self._give_up:.0f} s: {self._why_down}"
+                )
             if self.launcher.stop.wait(delay):
                 raise Stopped
             delay = min(delay * 1.5, 30)
+        return worker
+
+    def try_open(self) -> Worker | None:
+        """One attempt, which is also the health check."""
+        epoch = self.epoch
+        worker, reply = self._try_opening(self.settings)
+        if isinstance(reply, Stack):
+            self._came_up(reply, epoch)
+        else:
+            self._could_not_open(reply)
+        return worker
 
     def open_with(self, routes: tuple[Route, ...]) -> Worker | None:
         """Through the very module that the user would get."""
         with self.launcher.scratch_file(workarounds.render(routes)) as module:
             env = self.settings.env | switches_of(routes)
             return self._try_opening(replace(self.settings, env=env, workarounds=str(module)))[0]
-
-    def claim_blame(self) -> bool:
-        """True for just one of the cases that were running when the device went down."""
-        with self._lock:
-            outage = (self.epoch + 1) // 2
-            first, self._blamed = outage > self._blamed, outage
-            return first
 
     def room(self, shares: int | None = None) -> Room:
         if time.monotonic() - self._host_memory[1] > 1:
@@ -120,13 +138,30 @@ class Pool:
             return self._try_opening(settings)
         return None, reply
 
-    def _came_up(self, stack: Stack) -> None:
+    def _came_up(self, stack: Stack, epoch: int) -> None:
         with self._lock:
-            self.stack, self.free_memory, self._opened = stack, stack.free_memory, True
-            self.waiting_for = ""
-            if self.epoch % 2:
-                self.epoch += 1
-                log.info("the device is back", device=stack.device)
+            self.stack, self.free_memory, self._opened = (
+                self._described(stack),
+                stack.free_memory,
+                True,
+            )
+            if epoch != self.epoch:  # It may have opened just before the device went down.
+                return
+            self.waiting_for, recovered = "", self.is_down
+            self.epoch += recovered
+        if recovered:
+            log.info("the device is back", device=stack.device)
+            self.outages.watcher.came_back(self.stack)
+
+    def _described(self, stack: Stack) -> Stack:
+        """With what the worker was started with."""
+        return replace(stack, **self._started_with)
+
+    def _cannot_open(self, failure: Failure) -> CannotOpen:
+        cause = failure.cause or f"{failure.symptom} while opening the device"
+        recorded = switches.recordable({**os.environ, **self.settings.env})
+        stack = Stack(self.settings.device or "cuda", switches=recorded)
+        return CannotOpen(Case(Program(), replace(failure, cause=cause), self._described(stack)))
 
     def _could_not_open(self, reply: Refusal | Outcome) -> None:
         if isinstance(reply, Refusal):
@@ -139,24 +174,37 @@ class Pool:
             return
         if not self._opened and meaning not in ("device fault", "out of memory"):
             if isinstance(reply, Outcome) and reply.failure:
-                raise CannotOpen(scrubbed(reply.failure, self.settings.env))
+                raise self._cannot_open(scrubbed(reply.failure, self.settings.env))
             words = " ".join(message.split())
             if meaning == "missing binary":
                 cause = messages.meaning(message)[1]
-                raise CannotOpen(Failure("error", "", "open", "open", scrub(words), cause=cause))
-            by_device = isinstance(reply, Refusal) and reply.by_device
-            hint = " (to test the CPU's kernels, pass --device cpu)"
-            raise UsageError(words[:600] + hint * (by_device and self.settings.device != "cpu"))
-        with self._lock:
-            self.waiting_for = "memory" if meaning == "out of memory" else "the device to recover"
-            if self.epoch % 2 == 0:
-                self.epoch, self._down_since = self.epoch + 1, time.monotonic()
-                log.warning(
-                    f"waiting for {self.waiting_for}",
-                    device=self.stack.device,
-                    reason=message[:200],
+                raise self._cannot_open(
+                    Failure("error", "", "open", "open", scrub(words), cause=cause)
                 )
-        if meaning != "out of memory" and time.monotonic() - self._down_since > self._give_up:
-            raise DeviceGone(
-                f"{self.stack.device} stayed down for {self._give_up:.0f} s: {message[:200]}"
-            )
+            by_device = isinstance(reply, Refusal) and reply.by_device
+            hint = backends.what_to_type(self.settings.device or "") if by_device else ""
+            raise UsageError(words[:600] + f" ({hint})" * bool(hint))
+        with self._lock:
+            waiting_for = "memory" if meaning == "out of memory" else "the device to recover"
+            if waiting_for != self.waiting_for:
+                log.warning(
+                    f"waiting for {waiting_for}", device=self.stack.device, reason=message[:200]
+                )
+            self.waiting_for = waiting_for
+            if meaning != "out of memory" and not self.is_down:
+                self.epoch += 1
+                self._down_since, self._why_down = time.monotonic(), message[:200]
+
+
+def _started_with(settings: WorkerSettings) -> dict[str, Any]:
+    def digest(content: bytes) -> str:
+        return hashlib.sha256(content).hexdigest()[:4]  # Too short to test guesses at a secret.
+
+    others = sorted(settings.env.items() - switches.recordable(settings.env).items())
+    return {
+        "setup": digest(b" ".join(Path(settings.setup).read_bytes().split()))
+        if settings.setup
+        else "",
+        "variables": digest(pack(others)) if others else "",
+        "with_workarounds": bool(settings.workarounds),
+    }

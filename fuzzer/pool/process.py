@@ -1,6 +1,7 @@
 """One worker process, seen from outside. Nothing that it does can hold us up for long."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -17,27 +18,19 @@ from fuzzer.backends import messages
 from fuzzer.pool.growth import GrowthWatch
 from fuzzer.pool.stalls import Patience, StallWatch
 from fuzzer.program.codec import pack, unpack
-from fuzzer.program.outcomes import (
-    Checked,
-    Failure,
-    Launch,
-    Outcome,
-    Refusal,
-    Reply,
-    Request,
-    Stack,
-    Symptom,
-    WorkerSettings,
-    failing_op,
-)
+from fuzzer.program.outcomes import BETWEEN_CALLS, Checked, Failure, Outcome, Symptom, failing_op
 from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Launch, Refusal, Reply, Request, WorkerSettings
 from fuzzer.program.rules import Kernel
+from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import Program, op_of
 from fuzzer.worker import entry
 
 _POLL_SECONDS = 0.1
 _TAIL_BYTES = 4000
 _MOST_OUTPUT_BYTES = 2**20
+_OVERDUE = Outcome("lost", reason="it reached the time limit", retire=True)
+_NO_STATUS = 255  # What multiprocess reports once the forkserver is dead.
 _OUTGROWN = Outcome("out of memory", reason="it nearly filled the host", retire=True)
 
 
@@ -58,12 +51,16 @@ class Worker:
             target=entry.main, args=(theirs, pack(settings), *map(str, self._paths))
         )
         self._handle: psutil.Process | None = None
+        self._parent: psutil.Process | None = None
+        self._deadline = math.inf
+        self._killed: Program | None = None
         self.slowest = Patience(0, 0)  # The longest device call that did return.
         try:
             self._process.start()
             # By its id: after the forkserver's death, multiprocess can no longer kill it.
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._handle = psutil.Process(self._process.pid)
+                self._parent = self._handle.parent()
         except BaseException:
             self.close()
             raise
@@ -74,11 +71,24 @@ class Worker:
         reply = self._receive([Program()], patience)
         assert not isinstance(reply, Launch)
         self.slowest = Patience(0, 0)
-        self._take_output()
-        return reply[-1] if isinstance(reply, list) else reply
+        output = self._take_output()
+        if not isinstance(reply, list):
+            return reply
+        if (failure := reply[-1].failure) is None:
+            return reply[-1]
+        if failure.phase == "start" and self._process.exitcode == 1:  # Python raised, in an import.
+            last_words = output.strip().rpartition("\n")[2]
+            return Refusal(f"cannot start a worker: {last_words}", by_device=False)
+        return replace(reply[-1], failure=replace(failure, stderr=output))
 
-    def run(self, requests: Sequence[Request], patience: Patience) -> list[Outcome]:
-        """The outcomes of the first few requests. Only the last of them can be a failure."""
+    def run(
+        self, requests: Sequence[Request], patience: Patience, limit: float, killed: Program | None
+    ) -> list[Outcome]:
+        """The outcomes of the first few requests. Only the last of them can be a failure.
+
+        `killed` was running when the last worker was killed, so a second kill is no accident.
+        """
+        self._deadline, self._killed = time.monotonic() + limit, killed
         with contextlib.suppress(OSError):  # If it is dead, the reply says how.
             self._connection.send_bytes(pack(requests))
         programs = [request.program for request in requests]
@@ -112,6 +122,8 @@ class Worker:
                     raise Stopped
                 if self._handle is None or not self._process.is_alive():
                     return self._cut_short(programs, self._death)
+                if time.monotonic() > self._deadline:
+                    return self._cut_short(programs, lambda _: _OVERDUE)
                 if os.fstat(self._output.fileno()).st_size > _MOST_OUTPUT_BYTES:
                     self._output.truncate(0)
                 growth = growth or GrowthWatch(self._handle)
@@ -149,17 +161,30 @@ class Worker:
         if self._stop.is_set():
             raise Stopped
         code, output = self._process.exitcode, self._take_output(keep=True)
+        if code == _NO_STATUS and self._lost_its_server():
+            return Outcome("lost", reason="killed with the forkserver", retire=True)
+        # A small case can't exhaust memory, whatever a driver or the OOM killer makes of it.
+        is_small = bool(program.steps) and program.is_small()
         if code is not None and platforms.killed_from_outside(code):
-            return Outcome(
-                "lost", reason=f"killed from outside ({platforms.exit_name(code)})", retire=True
-            )
+            if not (is_small and program == self._killed):
+                reason = f"killed from outside ({platforms.exit_name(code)})"
+                return Outcome("lost", reason=reason, retire=True)
         meaning, saying = messages.meaning(output)
-        if meaning == "out of memory":
+        if meaning == "out of memory" and not is_small:
             return Outcome("out of memory", reason=saying, retire=True)
         how = "its pipe closed" if code is None else platforms.exit_name(code)
         message = ": ".join(filter(None, (f"died of {how}", messages.telling_line(output))))
         cause = saying if meaning == "missing binary" else ""
         return self._ended(program, "crash", message, cause)
+
+    def _lost_its_server(self) -> bool:
+        """A live server reaps a worker before it reports the status."""
+        if self._handle is None or self._parent is None or self._handle.is_running():
+            return True
+        try:
+            return self._parent.status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return True
 
     def _hang(self, program: Program, watch: StallWatch) -> Outcome:
         assert self._handle
@@ -171,14 +196,31 @@ class Worker:
     def _ended(self, program: Program, symptom: Symptom, message: str, cause: str = "") -> Outcome:
         at = self._progress.read()
         step = next((step for step in program.steps if step.name == at.step), None)
-        if program.steps and (step is None or at.phase in ("reference", "idle")):
-            return Outcome(
-                "lost", reason=f"outside the device: {message}", step=at.step, retire=True
-            )
         name, op = (step.name, failing_op(step, at.phase)) if step else ("", "open")
         failure = Failure(symptom, name, op, at.phase, message, at.backward, cause)
-        checked = (Checked(op + " backward" * at.backward, program.dtype, "failed"),)
-        return Outcome("failed", failure, checked, step=name, tries=at.attempt + 1, retire=True)
+        if program.steps and (step is None or at.phase in ("reference", "idle")):
+            if symptom == "hang":
+                return Outcome("lost", reason=f"the CPU reference made {message}", retire=True)
+            failure = _outside_calls(program, failure)
+        checked = Checked(failure.op + " backward" * failure.backward, program.dtype, "failed")
+        return Outcome(
+            "failed",
+            failure,
+            (checked,) * (failure.op != BETWEEN_CALLS),
+            step=failure.step,
+            tries=at.attempt + 1,
+            retire=True,
+            span=(at.entered, time.perf_counter()),
+        )
+
+
+def _outside_calls(program: Program, failure: Failure) -> Failure:
+    """A driver's thread or our own code may have died. Only triage, which adds a pause, can tell."""
+    *work, last = program.steps
+    if not work or op_of(last) != "pause":
+        return replace(failure, step=last.name, op=BETWEEN_CALLS, phase="idle", backward=False)
+    step = (program.calls() or work)[-1]
+    return replace(failure, step=step.name, op=op_of(step), phase="idle", backward=False)
 
 
 def _with_output(outcome: Outcome, program: Program, output: str) -> Outcome:
@@ -190,7 +232,8 @@ def _with_output(outcome: Outcome, program: Program, output: str) -> Outcome:
     if line := messages.telling_line(output):
         step = (program.calls() or program.steps)[-1]
         failure = Failure("error", step.name, op_of(step), "synchronize", line, stderr=output)
-        return replace(outcome, verdict="failed", failure=failure, retire=True)
+        span = (time.perf_counter(),) * 2
+        return replace(outcome, verdict="failed", failure=failure, retire=True, span=span)
     if messages.fell_back(output):
         checked = tuple(replace(one, verdict="cpu fallback") for one in outcome.checked)
         return replace(outcome, verdict="cpu fallback", checked=checked)

@@ -27,3 +27,7 @@ class DeviceLock:
                 self._sharers -= 1
                 self._exclusive &= not alone
                 self._changed.notify_all()
+
+    def wait_until_idle(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._sharers, seconds)

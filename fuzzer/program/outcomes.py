@@ -1,15 +1,15 @@
-"""What a worker is asked, and what comes of it."""
+"""What comes of running a program."""
 
-import math
 import re
 from typing import Literal
 
 from msgspec import Struct
 
-from fuzzer.program.rules import Kernel, Rule
+from fuzzer.program.rules import Kernel
 from fuzzer.program.steps import Input, Program, Ref, Step, op_of
 
 Symptom = Literal["crash", "hang", "error", "wrong", "overwrite", "freeze"]
+# "reference" is all of our own work on the host.
 Phase = Literal[
     "start", "open", "idle", "upload", "kernel", "backward", "synchronize", "download", "reference"
 ]
@@ -24,8 +24,11 @@ Verdict = Literal[
     "invalid",  # The CPU refuses it too.
     "avoided",  # It is inside the rule of a known fault.
     "lost",  # The worker was killed from outside, or died in the CPU reference.
+    "fuzzer error",  # Our own code raised. It says nothing of the device.
 ]
 SILENT: tuple[Symptom, ...] = ("wrong", "overwrite")  # The worker survives these.
+
+BETWEEN_CALLS = "between calls"  # The op of a death that no call is known to have caused.
 
 
 def failing_op(step: Step, phase: Phase) -> str:
@@ -49,6 +52,7 @@ class Mismatch(Struct, frozen=True, omit_defaults=True):
     by_formula: bool = False  # The reference was the textbook formula.
     picture: tuple[str, ...] = ()  # Rows of `#` for wrong and `.` for right.
     victim: Ref | None = None  # The tensor that was overwritten.
+    kind: Literal["values", "shape", "dtype", "missing"] = "values"
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -65,27 +69,16 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     def way(self) -> str:
         """Equal for failures of the same kind, whatever their sizes and addresses."""
+        if self.mismatch and self.mismatch.kind != "values":
+            return f"{self.symptom} {self.mismatch.kind}"
         if self.symptom != "error":
             return self.symptom
         return self.cause or re.sub(r"0x[0-9a-f]+|[\d, ]*\d|\b(Half|BFloat16|Float|Double)\b", "#",
                                     self.message.partition("\n")[0])[:80]  # fmt: skip
 
-
-class Rate(Struct, frozen=True):
-    """How often a case failed."""
-
-    failures: int
-    tries: int
-
-    def tries_to_see(self, confidence: float) -> int:
-        if self.failures >= self.tries:
-            return 1
-        # The rate is itself an estimate, so take its lower side.
-        low = max(self.failures - math.sqrt(self.failures), 0.5) / self.tries
-        return min(math.ceil(math.log(1 - confidence) / math.log(1 - low)), 1_000_000)
-
-    def __str__(self) -> str:
-        return f"{self.failures:,} of {self.tries:,} tries"
+    def signature(self) -> tuple[object, ...]:
+        """All that tells failures apart before triage."""
+        return (self.cause,) if self.cause else (self.op, self.backward, self.way())
 
 
 class Checked(Struct, frozen=True, array_like=True):
@@ -118,91 +111,4 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     peak_bytes: int = 0
     tensors: dict[str, SavedTensor] = {}
     launched: tuple[str, ...] = ()  # The driver's names for the kernels.
-
-
-class Avoid(Struct, frozen=True):
-    """A known fault to steer around."""
-
-    finding: str
-    rule: Rule
-    fatal: bool
-    ops: tuple[str, ...] | None  # The ops whose kernels to watch for it. None: all.
-
-
-class Focus(Struct, frozen=True, omit_defaults=True):
-    """Report the kernels that one step launches, before each launch."""
-
-    step: str
-    backward: bool = False
-    inside: bool = True  # False: report only the public call.
-    only: str | None = None  # Run every other kernel on the CPU; "" moves them all.
-    ordinal: int | None = None  # Of the launches of `only`, keep just this one on the device.
-
-
-class Site(Struct, frozen=True):
-    """The launch that is at fault, and how to watch it again."""
-
-    kernel: Kernel
-    focus: Focus
-    launches: int = 1  # In the same step.
-
-    @property
-    def is_direct(self) -> bool:
-        own_backward = "backward" in self.kernel.name
-        return self.launches == 1 and (own_backward or not self.kernel.backward)
-
-
-class Request(Struct, frozen=True, omit_defaults=True):
-    program: Program
-    tries: int = 1  # Run until the first failure, at most this often
-    seconds: float = 0.0  # and, if set, for about this long.
-    careful: bool = False  # Check every upload, and every live tensor after every step.
-    judge: bool = True  # False: look only for deaths and errors.
-    measure: bool = False  # Report `device_seconds` and `peak_bytes`.
-    evidence: bool = False  # Report `tensors` and `launched`.
-    focus: Focus | None = None
-    avoid: tuple[Avoid, ...] | None = ()  # None: as in the last request.
-
-
-class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
-    """What a worker found when it opened the device."""
-
-    device: str
-    name: str = ""
-    architecture: str = ""
-    versions: dict[str, str] = {}
-    switches: dict[str, str] = {}
-    flags: dict[str, bool] = {}
-    device_count: int = 1
-    free_memory: int | None = None
-    automatic_cpu: bool = False  # No device was named, and this build of torch has no other.
-
-    def __str__(self) -> str:
-        return (
-            f"{self.name or self.device} ({self.device}), torch {self.versions.get('torch', '?')}"
-        )
-
-
-class Launch(Struct, frozen=True, tag="launch"):
-    kernel: Kernel
-
-
-class Refusal(Struct, frozen=True, tag="refusal"):
-    """The worker could not start."""
-
-    message: str
-    by_device: bool
-
-
-# A worker answers a list of requests with the outcomes up to the first that needs attention.
-Reply = list[Outcome] | Stack | Launch | Refusal
-
-
-class WorkerSettings(Struct, frozen=True):
-    device: str | None
-    env: dict[str, str] = {}
-    flags: dict[str, bool] = {}
-    setup: str | None = None
-    workarounds: str | None = None
-    strategies: tuple[str, ...] = ()  # Files that may define kernels.
-    threads: int = 1
+    span: tuple[float, float] = (0, 0)  # When the failing phase began and ended, by `perf_counter`.

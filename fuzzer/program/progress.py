@@ -1,15 +1,17 @@
 """Where a worker is, in a mapped file that outlives it."""
 
+import contextlib
 import mmap
 import struct
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 from fuzzer.program.outcomes import Phase
 
 _PHASES: tuple[Phase, ...] = get_args(Phase)
-_RECORD = struct.Struct("<QIIB?48s")
+_RECORD = struct.Struct("<QIIB?48sd")
 
 
 class Position(NamedTuple):
@@ -19,6 +21,7 @@ class Position(NamedTuple):
     phase: Phase
     backward: bool
     step: str
+    entered: float = 0  # By `perf_counter`.
 
 
 class Progress:
@@ -28,7 +31,7 @@ class Progress:
         self.request, self.attempt, self.step, self.backward = 0, 0, "", False
         self.phase: Phase = "start"
         self._ticks = 0
-        self.device_seconds = self._entered = 0.0
+        self.device_seconds = self.entered = 0.0
 
     @classmethod
     def create(cls, path: Path) -> "Progress":
@@ -39,16 +42,24 @@ class Progress:
         self._ticks += 1
         now = time.perf_counter()
         if self.phase in ("upload", "kernel", "backward", "synchronize"):
-            self.device_seconds += now - self._entered
-        self._entered = now
+            self.device_seconds += now - self.entered
+        self.entered = now
         self.phase = phase
-        place = _PHASES.index(phase), self.backward, self.step.encode()
+        place = _PHASES.index(phase), self.backward, self.step.encode(), now
         _RECORD.pack_into(self._memory, 0, self._ticks, self.request, self.attempt, *place)
 
+    @contextlib.contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        """An exception leaves the phase as it is, which says who raised it."""
+        outer = self.phase
+        self.enter(phase)
+        yield
+        self.enter(outer)
+
     def read(self) -> Position:
-        ticks, request, attempt, phase, backward, step = _RECORD.unpack_from(self._memory)
+        ticks, request, attempt, phase, backward, step, entered = _RECORD.unpack_from(self._memory)
         name = step.rstrip(b"\0").decode(errors="replace")
-        return Position(ticks, request, attempt, _PHASES[phase], backward, name)
+        return Position(ticks, request, attempt, _PHASES[phase], backward, name, entered)
 
     def close(self) -> None:
         self._memory.close()

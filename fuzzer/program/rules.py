@@ -1,5 +1,6 @@
 """When a fault strikes: a conjunction of conditions on the features of one kernel call."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal
 
@@ -18,6 +19,11 @@ class Kernel(Struct, frozen=True):
     features: Features
     backward: bool = False
     by_oracle: bool = False  # A transfer of ours, not part of the op.
+
+
+def finite(value: Feature) -> Feature:
+    """Infinity and NaN are special cases to a kernel, not large numbers, so they become words."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read(features: Mapping[str, Feature], name: str) -> Feature:

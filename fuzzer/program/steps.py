@@ -14,6 +14,8 @@ TypeName = Literal[
 ]
 FLOAT_TYPES: tuple[TypeName, ...] = ("float32", "float16", "bfloat16", "float64")
 INTEGER_TYPES: tuple[TypeName, ...] = ("int64", "int32", "int16", "int8", "uint8")
+PAUSE_SECONDS = 1
+_SMALL_ELEMENTS = 2**18
 Name = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,47}\Z")]
 
 
@@ -101,10 +103,13 @@ class Call(Struct, frozen=True, tag="call", omit_defaults=True):
 
 
 class Action(Struct, frozen=True, tag="action", omit_defaults=True):
-    """Something without a result. `dirty` fills `elements` with NaN and frees them."""
+    """Something without a result.
+
+    `dirty` fills `elements` with NaN and frees them. `pause` gives a driver's threads time to die.
+    """
 
     name: Name
-    op: Literal["synchronize", "empty_cache", "free", "dirty"]
+    op: Literal["synchronize", "empty_cache", "free", "dirty", "pause"]
     target: Ref | None = None
     elements: Dim = 0
 
@@ -166,6 +171,11 @@ class Program(Struct, frozen=True, omit_defaults=True):
 
     def elements(self) -> int:
         return self.load().elements
+
+    def is_small(self) -> bool:
+        """So small that no working device runs out of memory for it."""
+        load = self.load()
+        return load.elements + load.tiled <= _SMALL_ELEMENTS
 
     def cost(self) -> int:
         return self.load().cost

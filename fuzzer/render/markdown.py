@@ -2,10 +2,11 @@
 
 import re
 
-from fuzzer.corpus.finding import Entry, subject
+from fuzzer.corpus.finding import Finding, subject
+from fuzzer.program.flags import changed_flags
 from fuzzer.program.outcomes import Mismatch
+from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import short_name
-from fuzzer.program.switches import changed_flags
 from fuzzer.render.advice import for_maintainers
 
 _NOTES = {
@@ -13,20 +14,43 @@ _NOTES = {
     "unconfirmed": "It has not recurred in a fresh process, so it may not be real.",
     "suspected freeze": "The machine went down while this was running. Running it may do so again.",
 }
+_STATES = {"fails": "Fails on", "fixed": "Fixed on", "passes": "Passes on"}
+_STAYED_DOWN = (
+    "**The device went down as this failed, and did not come back.** Running it may do so again, so "
+    "later runs leave it and its op alone, unless you pass `--provoke`. `fuzzer replay` runs it."
+)
+SCRIPT_NOTES = {
+    "passes": "This script did not fail when it was run on this stack. Use `fuzzer replay` instead.",
+    "fails another way": "When this script was run on this stack, it failed in another way. Use `fuzzer replay` instead.",
+}
 
 
-def render(entry: Entry, script: str) -> str:
-    finding, case = entry.finding, entry.case
+def apology(finding: Finding, problem: str) -> str:
+    text = (
+        f"The fuzzer could not write this report ({problem}). `fuzzer replay` still runs the case."
+    )
+    return f"# {_text(finding.headline)}\n\n{_text(text)}\n"
+
+
+def render(finding: Finding, script: str) -> str:
+    case = finding.case
     parts = [f"# {_text(finding.headline)}"]
     if finding.status in _NOTES:
-        parts.append(f"**{finding.status.capitalize()}.** {_NOTES[finding.status]}")
+        note = (
+            "It has recurred, but is not shrunk yet."
+            if finding.reproduced
+            else _NOTES[finding.status]
+        )
+        parts.append(f"**{finding.status.capitalize()}.** {note}")
+    if finding.stayed_down:
+        parts.append(_STAYED_DOWN)
     if finding.rule:
         no_rule = "" if finding.rule.text else "No simple rule fits the cases tried. "
         parts.append(_text(no_rule + finding.rule.evidence))
         if not finding.rule.text:
-            parts.append(_block("\n".join(point_lines(entry))))
-    parts += ["## What happens", _table(facts(entry)), _block(case.failure.message)]
-    if mismatch := case.failure.mismatch:
+            parts.append(_block("\n".join(point_lines(finding))))
+    parts += ["## What happens", _table(facts(finding)), _block(case.failure.message)]
+    if (mismatch := case.failure.mismatch) and mismatch.kind == "values":
         parts.append(_text(tolerance(mismatch)))
     if found := finding.workaround:
         parts += [
@@ -36,23 +60,24 @@ def render(entry: Entry, script: str) -> str:
     elif finding.workarounds_tried:
         parts += [
             "## Workaround",
-            "None of the substitutes and switches that were tried avoids it.",
+            "None of the workarounds that were tried avoids it.",
         ]
     if finding.launched:
         parts += ["## Kernels launched", _block("\n".join(finding.launched))]
-    parts += ["## To reproduce", _block(script, "python")]
+    parts += ["## To reproduce", *filter(None, [SCRIPT_NOTES.get(finding.script)])]
+    parts.append(_block(script, "python"))
     if case.failure.stderr.strip():
         parts += ["## The end of stderr", _block(case.failure.stderr)]
     if finding.kernel_log:
         parts += ["## Kernel log", _block(finding.kernel_log)]
-    parts += ["## Stack", _table(stack_facts(entry))]
-    parts += ["## Before you file it", "\n".join(f"- {line}" for line in for_maintainers(entry))]
+    parts += ["## Stack", _table(stack_facts(finding))]
+    parts += ["## Before you file it", "\n".join(f"- {line}" for line in for_maintainers(finding))]
     return "\n\n".join(parts) + "\n"
 
 
-def facts(entry: Entry) -> dict[str, str]:
-    finding, case, failure = entry.finding, entry.case, entry.case.failure
-    names = [step.name for step in case.program.steps]
+def facts(finding: Finding) -> dict[str, str]:
+    case, failure = finding.case, finding.case.failure
+    mismatch, names = failure.mismatch, [step.name for step in case.program.steps]
     place = (
         f"step {names.index(failure.step) + 1} of {len(names)}, " if failure.step in names else ""
     )
@@ -62,19 +87,43 @@ def facts(entry: Entry) -> dict[str, str]:
         "Where": f"{place}{subject(failure)}, in the {failure.phase} phase",
         "Kernel": finding.site.kernel.name if finding.site else "",
         "Case": ", ".join(filter(None, (case.program.dtype, sizes))) if names else "",
-        "Wrong elements": where_wrong(failure.mismatch) if failure.mismatch else "",
+        "Wrong elements": where_wrong(mismatch) if mismatch and mismatch.kind == "values" else "",
         "Recurs": f"in {case.rate}" if finding.status == "confirmed" else "",
-        "Seen": f"{finding.count:,} time{'s' * (finding.count != 1)}, last on {finding.last_seen[:10]}",
+        "Seen": f"{_times(finding.count)}, last on {finding.last_seen[:10]}",
         "Also through": ", ".join(others),
-        "Took the device down": f"{finding.takedowns} times" if finding.takedowns else "",
-        "Fixed on": finding.fixed_on or "",
+        "Took the device down": _times(finding.takedowns) if finding.takedowns else "",
+        "Other suspects": f"{len(case.also_running)} programs that were running too"
+        * bool(case.also_running),
+        **{
+            heading: "; ".join(_stack(one.stack) for one in finding.results if one.state == state)
+            for state, heading in _STATES.items()
+            if len(finding.results) > 1 or state != "fails"
+        },
         "Returned": "yes, after it had been fixed" if finding.returned else "",
     }
     return {name: value for name, value in found.items() if value}
 
 
-def stack_facts(entry: Entry) -> dict[str, str]:
-    stack = entry.case.stack
+def _times(count: int) -> str:
+    return f"{count:,} time{'s' * (count != 1)}"
+
+
+def _settings(stack: Stack) -> list[str]:
+    given = {
+        "--setup": stack.setup,
+        "--env": stack.variables,
+        "--workarounds": stack.with_workarounds,
+    }
+    return [flag for flag, value in given.items() if value]
+
+
+def _stack(stack: Stack) -> str:
+    settings = [*(f"{name}={value}" for name, value in stack.switches.items()), *_settings(stack)]
+    return f"{stack}" + f" with {' '.join(settings)}" * bool(settings)
+
+
+def stack_facts(finding: Finding) -> dict[str, str]:
+    stack = finding.case.stack
     found = {
         "Device": f"{stack.name} ({stack.device})",
         "Architecture": stack.architecture or "not reported",
@@ -82,6 +131,7 @@ def stack_facts(entry: Entry) -> dict[str, str]:
         "GPU variables": " ".join(f"{k}={v}" for k, v in stack.switches.items()) or "none",
         "torch.backends": ", ".join(f"{k}={v}" for k, v in changed_flags(stack.flags).items()),
     }
+    found |= {"Found with": " ".join(_settings(stack))} if _settings(stack) else {}
     return {name: value or "defaults" for name, value in found.items()}
 
 
@@ -106,8 +156,8 @@ def tolerance(mismatch: Mismatch) -> str:
     )
 
 
-def point_lines(entry: Entry, most: int = 40) -> list[str]:
-    points = sorted(entry.points, key=lambda point: sorted(point.sizes.values(), reverse=True))
+def point_lines(finding: Finding, most: int = 40) -> list[str]:
+    points = sorted(finding.points, key=lambda point: sorted(point.sizes.values(), reverse=True))
     lines = (
         f"{'fails ' if point.failed else 'passes'}  "
         + " ".join(f"{name}={size}" for name, size in point.sizes.items())

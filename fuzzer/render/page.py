@@ -1,18 +1,19 @@
 """Renders the morning report: one HTML page that needs no network."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
 import jinja2
 
-from fuzzer.corpus.finding import Entry
+from fuzzer.corpus.finding import Finding
 from fuzzer.corpus.status import Cell, Status
 from fuzzer.program.steps import TypeName, short_name
 from fuzzer.render import advice, markdown, repro
 
+MARK = b"<title>fuzzer: "
 _PLOT_WIDTH = 460
 
 
@@ -25,7 +26,7 @@ class Plot:
     ticks: list[tuple[float, int]]
 
 
-def render(entries: Sequence[Entry], status: Status | None, damaged: Sequence[str] = ()) -> str:
+def render(findings: Sequence[Finding], status: Status | None, damaged: Sequence[str] = ()) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -33,18 +34,18 @@ def render(entries: Sequence[Entry], status: Status | None, damaged: Sequence[st
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    confirmed = [entry for entry in entries if entry.finding.status == "confirmed"]
+    confirmed = [finding for finding in findings if finding.status == "confirmed"]
     coverage = status.tally.coverage if status else {}
     used = {dtype for row in coverage.values() for dtype in row}
     failing = {
         op for op, row in coverage.items() if any("failed" in c.verdicts for c in row.values())
     }
-    broken = [entry for entry in confirmed if not entry.finding.fixed_on]
+    broken = [finding for finding in confirmed if not finding.fixed_on]
     return environment.get_template("page.html").render(
         status=status,
         broken=broken,
-        fixed=[entry for entry in confirmed if entry.finding.fixed_on],
-        unsure=[entry for entry in entries if entry.finding.status != "confirmed"],
+        fixed=[finding for finding in confirmed if finding.fixed_on],
+        unsure=[finding for finding in findings if finding.status != "confirmed"],
         damaged=damaged,
         dtypes=[dtype for dtype in get_args(TypeName) if dtype in used],
         ops=sorted(
@@ -52,12 +53,25 @@ def render(entries: Sequence[Entry], status: Status | None, damaged: Sequence[st
             key=lambda op: (op not in failing, short_name(op)),
         ),
         cell=lambda op, dtype: _cell(coverage.get(op, {}).get(dtype)),
-        facts=lambda entry: markdown.facts(entry) | markdown.stack_facts(entry),
-        script=lambda entry: repro.render(entry.case, entry.finding),
-        plots=_plots,
+        facts=_or({}, lambda finding: markdown.facts(finding) | markdown.stack_facts(finding)),
+        script=_or("The script could not be rendered.", repro.render),
+        note=lambda finding: markdown.SCRIPT_NOTES.get(finding.script),
+        plots=_or([], _plots),
         advice=advice.for_maintainers,
         short_name=short_name,
     )
+
+
+def _or(fallback: object, part: Callable[[Finding], object]) -> Callable[[Finding], object]:
+    """One odd finding must not cost the whole page."""
+
+    def guarded(finding: Finding) -> object:
+        try:
+            return part(finding)
+        except Exception:
+            return fallback
+
+    return guarded
 
 
 def _short(number: float) -> str:
@@ -85,16 +99,16 @@ def _cell(cell: Cell | None) -> tuple[str, str]:
     )
 
 
-def _plots(entry: Entry) -> list[Plot]:
+def _plots(finding: Finding) -> list[Plot]:
     """One for each size that matters. It leaves out cases that pass for some other reason."""
-    sizes, rule = entry.case.program.sizes, entry.finding.rule
+    sizes, rule = finding.case.program.sizes, finding.rule
     names = [name for name, size in sizes.items() if size > 2] or list(sizes)[:1]
     categories = [c for c in rule.conditions if c.test == "in" and not c.modulus] if rule else []
     plots = []
     for name in names:
         points = [
             p
-            for p in entry.points
+            for p in finding.points
             if p.sizes.get(name) and all(c.holds(p.features) for c in categories)
         ]
         marks = sorted({(point.sizes[name], point.failed) for point in points})

@@ -2,70 +2,106 @@
 
 from collections.abc import Callable
 
-from fuzzer.corpus.finding import Case, Finding
+from fuzzer.backends import backend_of, switches
+from fuzzer.corpus.finding import Finding
 from fuzzer.ops.table import OPS
-from fuzzer.program import switches
+from fuzzer.program.cases import Case
+from fuzzer.program.flags import changed_flags, flag_statement
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import SILENT, Mismatch
+from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import FLOAT_TYPES, Action, Call, Input, Ref, Step
 from fuzzer.render.source import helpers_for
 from fuzzer.render.statements import Statements, indented, variable
 
+WRONG = " wrong: "  # In what a script says of a wrong result.
 _HANG_SECONDS, _OTHER_SECONDS = 30, 600
 _SYNCHRONIZE = "backend.synchronize()"
+_FACTS = {  # A test for each, and what to say.
+    "shape": (
+        "got.shape != expected.shape or got.cpu().shape != expected.shape",
+        "got shape {got.shape}, expected {expected.shape}",
+    ),
+    "dtype": (
+        "got.dtype != expected.dtype and not (got.is_floating_point() and expected.is_floating_point())",
+        "got {got.dtype}, expected {expected.dtype}",
+    ),
+    "missing": ("got is None", "there is no gradient"),
+}
 _CPU = '"cpu"'
+# The set-up file may hold secrets, so it is never copied.
+_SETUP = [
+    'if sys.argv[1:] and sys.argv[-1].endswith(".py"):',
+    '    runpy.run_path(sys.argv.pop(), run_name="setup")',
+    "else:",
+    '    print("No set-up file was given, so the fault may not show.", file=sys.stderr)',
+]
 
 
-def render(case: Case, finding: Finding) -> str:
+def render(finding: Finding) -> str:
+    case, stack = finding.case, finding.case.stack
     body = "\n".join(_Body(case).lines())
     code = "\n\n".join([*helpers_for(body), body])
     seconds = _HANG_SECONDS if case.failure.symptom == "hang" else _OTHER_SECONDS
-    recorded = case.stack.switches
+    portable = switches.portable(stack.switches)
     headline = "".join(c for c in finding.headline if c.isprintable() and c not in '"\\')
+    modules = {
+        "math": "math." in code,
+        "os": portable or "os." in finding.imports,
+        "runpy": stack.setup,
+        "sys": True,
+        "time": "time." in code,
+    }
+    usage = (
+        "[DEVICE] SETUP.py, with the set-up file that it was found with"
+        if stack.setup
+        else "[DEVICE]"
+    )
     lines = [
         f'"""{headline}',
         "",
-        'Usage: python repro.py [DEVICE]. It exits 0 on a healthy device.\n"""',
+        f'Usage: python repro.py {usage}. It exits 0 on a healthy device.\n"""',
         "import faulthandler",
-        *["import math"] * ("math." in code),
-        *["import os"] * bool(switches.portable(recorded) or finding.setup or finding.imports),
-        "import sys",
+        *(f"import {name}" for name, is_used in modules.items() if is_used),
         "",
-        *(f"os.environ.setdefault({k!r}, {v!r})" for k, v in switches.portable(recorded).items()),
-        *(f"# Found with {k}={v}" for k, v in recorded.items() if k in switches.MACHINE_SWITCHES),
+        *(f"os.environ.setdefault({k!r}, {v!r})" for k, v in portable.items()),
+        *(f"# Found with {k}={v}" for k, v in stack.switches.items() if k not in portable),
+        *["# Found with other variables from --env, which are not recorded."]
+        * bool(stack.variables),
         "import torch",
         *["import torch.nn.attention"] * ("torch.nn.attention" in code),
         *["import torch.nn.functional as F"] * ("F." in code),
         "",
-        *(
-            switches.flag_statement(*flag)
-            for flag in switches.changed_flags(case.stack.flags).items()
-        ),
-        *finding.setup.strip().splitlines(),
+        *(flag_statement(*flag) for flag in changed_flags(stack.flags).items()),
+        *_SETUP * bool(stack.setup),
         *finding.imports.splitlines(),
         f"faulthandler.dump_traceback_later({seconds}, exit=True)  # Ends a hang.",
-        f"device = torch.device(sys.argv[1] if sys.argv[1:] else {case.stack.device!r})",
-        *_backend(case, code),
+        f"device = torch.device(sys.argv[1] if sys.argv[1:] else {stack.device!r})",
+        *_backend(stack, code),
     ]
     return "\n".join(lines) + "\n\n" + code + "\n"
 
 
-def _backend(case: Case, code: str) -> list[str]:
+def _backend(stack: Stack, code: str) -> list[str]:
+    lines = []
+    if opening := backend_of(stack).opening:
+        lines += [f"if device.type == {stack.type!r}:", *indented(opening.splitlines())]
     if "backend." not in code:
-        return []
-    lines = ["backend = getattr(torch, device.type)"]
+        return lines
+    lines.append("backend = getattr(torch, device.type)")
     if "backend.empty_cache" in code:
         lines.append('backend.empty_cache = getattr(backend, "empty_cache", lambda: None)')
-    return lines + ["backend.set_device(device)"] * (":" in case.stack.device)
+    return lines + ["backend.set_device(device)"] * (":" in stack.device)
 
 
 class _Body:
     def __init__(self, case: Case) -> None:
         self._case, self._program, self._failure = case, case.program, case.failure
-        self._write = Statements(case.program)
+        self._write = Statements(case.program, case.stack)
         self._mismatch = case.failure.mismatch or Mismatch(0, (), 0, rtol=0.05, atol=0.05)
         self._compares = case.failure.symptom in SILENT
-        self._waits = [] if case.stack.device == "cpu" else [_SYNCHRONIZE]
+        self._opaque = case.stack.opaque
+        self._waits = [] if case.stack.type == "cpu" or self._opaque else [_SYNCHRONIZE]
         self._later: list[str] = []
 
     def lines(self) -> list[str]:
@@ -73,13 +109,14 @@ class _Body:
         for count, steps in self._program.segments():
             block = [line for step in steps for line in self._step(step)]
             loop = f"for _ in range({self._write.argument(count)}):"
-            lines += block if count == 1 else [loop, *indented(block)]
+            lines += block if count == 1 else [loop, *indented(block or ["pass"])]
         if not self._program.steps:
             lines.append("torch.zeros(1).to(device).cpu()")
         if self._program.deferred or not (self._compares or lines[-1] == _SYNCHRONIZE):
             lines += self._waits
         lines += self._later
-        if (tries := self._case.rate.tries_to_see(0.99999)) > 1:
+        if not self._case.rate.is_certain and not self._case.first_call:
+            tries = self._case.rate.tries_to_see(0.99999)
             lines = [
                 f"for attempt in range({tries}):  # It failed in {self._case.rate}.",
                 *indented(lines),
@@ -91,12 +128,17 @@ class _Body:
         if isinstance(step, Input):
             return self._input(step, failing)
         if isinstance(step, Action):
-            return [self._write.action(step)]
+            return self._write.action(step)
         assert isinstance(step, Call)
         before, after = self._checks(step) if failing and self._compares else ([], [])
         lines = self._write.run(step)
-        if step.backward and (not failing or self._failure.backward):
-            lines += self._write.backward(step)
+        differentiates = step.backward and (not failing or self._failure.backward)
+        if self._opaque and (differentiates or not after):  # It computes only what is read.
+            reads = self._later if self._program.deferred else lines
+            reads += self._write.reads(step)
+        if differentiates:
+            lines += self._write.backward(step, may_lack=self._mismatch.kind == "missing")
+            lines += ["[g.cpu() for g in gradients]"] * (self._opaque and not after)
         if failing and self._failure.phase == "download" and not self._compares:
             after = [f"storage({self._result(step, self._write.tensor)}).cpu()"]
         if self._program.deferred:
@@ -112,6 +154,8 @@ class _Body:
         lines = [f"{name}_host = {made}", f"{name} = {self._write.upload(step, f'{name}_host')}"]
         if failing and self._compares:
             lines += self._unchanged(f"{name}_host", name, step.layout == PLAIN)
+        elif failing and self._opaque:
+            lines.append(f"{name}.cpu()")
         elif failing and self._failure.phase == "download":
             lines.append(f"storage({name}).cpu()")
         return lines
@@ -127,7 +171,7 @@ class _Body:
         return uses and not any(OPS[c.op].writes for c in calls if c.name != self._failure.step)
 
     def _unchanged(self, host: str, tensor: str, plain: bool) -> list[str]:
-        if plain:
+        if plain or self._opaque:
             return [f"got, expected = {tensor}.cpu(), {host}", *self._verdict()]
         return [f"got, expected = storage({tensor}).cpu(), storage({host})", *self._verdict()]
 
@@ -137,6 +181,9 @@ class _Body:
             tensor, step = self._write.tensor(victim), self._program.step(victim.name)
             if self._keeps_host(step) and isinstance(step, Input):
                 return [], self._unchanged(f"{tensor}_host", tensor, step.layout == PLAIN)
+            if self._opaque:
+                before = [f"before = {tensor}.cpu().clone()"]
+                return before, [f"got, expected = {tensor}.cpu(), before", *self._verdict()]
             before = [f'before = storage({tensor}).to("cpu", copy=True)']
             after = [f"got, expected = storage({tensor}).cpu(), before"]
             if OPS[call.op].writes and victim in call.args[:3]:  # Only its gaps must be unchanged.
@@ -152,7 +199,7 @@ class _Body:
     def _reference_operand(self, call: Call, ref: Ref) -> str:
         tensor = self._write.tensor(ref)
         step = self._program.step(ref.name)
-        source = f"exact(move({tensor}, {_CPU}))"
+        source = f"exact({self._download(tensor, may_have_gaps=True)})"
         if isinstance(step, Input) and self._keeps_host(step):
             widens = (step.dtype or self._program.dtype) in FLOAT_TYPES[:3] and step.layout == PLAIN
             source = f"{tensor}_host.double()" if widens else f"exact({tensor}_host)"
@@ -161,6 +208,11 @@ class _Body:
         line = f"{_reference_name(ref)} = {source}"
         is_leaf = self._failure.backward and call.backward and ref in call.backward.operands
         return line + ".requires_grad_()" * bool(is_leaf)
+
+    def _download(self, tensor: str, may_have_gaps: bool) -> str:
+        return (
+            f"move({tensor}, {_CPU})" if may_have_gaps and not self._opaque else f"{tensor}.cpu()"
+        )
 
     def _result(self, call: Call, tensor: Callable[[Ref], str]) -> str:
         index = self._mismatch.result
@@ -186,8 +238,9 @@ class _Body:
         plain = all(step.layout == PLAIN for step in self._program.inputs())
         views = any(OPS[other.op].view for other in self._program.calls())
         may_have_gaps = views or not plain or (call.backward and call.backward.layout != PLAIN)
-        got = f"move({got}, {_CPU})" if may_have_gaps else f"{got}.cpu()"
-        lines = [f"got, expected = {got}, {expected}"]
+        if self._mismatch.kind != "values":
+            return [f"got, expected = {got}, {expected}", *self._verdict()]
+        lines = [f"got, expected = {self._download(got, bool(may_have_gaps))}, {expected}"]
         if op.random:
             lines.append(
                 f"got, expected = (moments(t, {op.random[0]}, {op.random[1]}) for t in (got, expected))"
@@ -210,17 +263,16 @@ class _Body:
 
     def _verdict(self, allowed: str | None = None) -> list[str]:
         rtol, atol = self._mismatch.rtol, self._mismatch.atol
+        if self._mismatch.kind in _FACTS:
+            test, words = _FACTS[self._mismatch.kind]
+            return [f"if {test}:", f'    sys.exit(f"The result is{WRONG}{words}")']
         if allowed:
             test = f"~((got - expected).abs() <= {allowed})"
         elif rtol or atol:
             test = f"~torch.isclose(got.double(), expected.double(), rtol={rtol}, atol={atol}, equal_nan=True)"
         else:
             test = "(got != expected.to(got.dtype)) & ~(got.isnan() & expected.isnan())"
-        shapes = [
-            "assert got.shape == expected.shape, f'got {got.shape}, expected {expected.shape}'"
-        ]
         return [
-            *shapes * self._mismatch.got.startswith("shape"),
             f"wrong = {test}",
             "if wrong.any():",
             '    sys.exit(f"{wrong.sum()} of {wrong.numel()} elements are wrong: "',

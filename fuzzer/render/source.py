@@ -7,7 +7,12 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
 _HELPERS = ("runtime/recipes.py", "runtime/formulas.py")
-_DETOURS = ("program/rules.py", "runtime/features.py", "runtime/kernels.py", "runtime/rerouting.py")
+_REROUTING = (
+    "program/rules.py",
+    "runtime/features.py",
+    "runtime/kernels.py",
+    "runtime/rerouting.py",
+)
 
 
 @functools.cache
@@ -62,4 +67,4 @@ def helpers_for(code: str) -> list[str]:
 
 
 def definitions_for(code: str) -> list[str]:
-    return _used_by(code, _definitions(_HELPERS + _DETOURS))
+    return _used_by(code, _definitions(_HELPERS + _REROUTING))

@@ -3,10 +3,23 @@
 import math
 from collections.abc import Callable
 
+from fuzzer.backends import backend_of
 from fuzzer.ops.table import OPS, is_custom
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import Size, shape_of, substitute
-from fuzzer.program.steps import Action, Arg, Call, DType, Input, Place, Program, Ref, Values
+from fuzzer.program.stacks import Stack
+from fuzzer.program.steps import (
+    PAUSE_SECONDS,
+    Action,
+    Arg,
+    Call,
+    DType,
+    Input,
+    Place,
+    Program,
+    Ref,
+    Values,
+)
 from fuzzer.render.source import helper_names
 
 _RESERVED = {
@@ -18,6 +31,9 @@ _RESERVED = {
     "got",
     "expected",
     "gradient",
+    "gradients",
+    "backend",
+    "time",
     "wrong",
     "before",
 }
@@ -32,8 +48,9 @@ def indented(lines: list[str]) -> list[str]:
 
 
 class Statements:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, stack: Stack) -> None:
+        self.program, self._stack = program, stack
+        self._move = "sliced" if stack.opaque else "move"
         self._ones = {name: 1 for name, size in program.sizes.items() if size == 1}
 
     def sizes(self) -> list[str]:
@@ -107,8 +124,8 @@ class Statements:
         if step.layout == PLAIN:
             host += ".pin_memory()" * step.pinned
             return host if step.on_host else f"{host}.to(device{options})"
-        if not step.pinned and not step.non_blocking:
-            return host if step.on_host else f"move({host}, device)"
+        if self._stack.opaque or not (step.pinned or step.non_blocking):
+            return host if step.on_host else f"{self._move}({host}, device)"
         base = f"storage({host})" + ".pin_memory()" * step.pinned
         shape = shape_of(step.shape, self.program.sizes)
         view = f".as_strided({shape}, {step.layout.strides(shape)}, {step.layout.offset})"
@@ -131,23 +148,32 @@ class Statements:
             [f"with {', '.join(modes)}:", *indented([statement])] if modes else [statement]
         )
 
-    def backward(self, call: Call) -> list[str]:
+    def reads(self, call: Call) -> list[str]:
+        name = variable(call.name)
+        return [f"[part.cpu() for part in {name}]" if OPS[call.op].several else f"{name}.cpu()"]
+
+    def backward(self, call: Call, may_lack: bool) -> list[str]:
         """Leaves the result's gradient, on the host, in `gradient`."""
         assert call.backward
         result, layout = self.tensor(Ref(call.name)), call.backward.layout
         made = self.recipe(call.backward.values, f"{result}.shape", f"{result}.dtype")
         shape = shape_of(call.shape or (), self.program.sizes)
-        moved = "gradient.to(device)" if layout == PLAIN else "move(gradient, device)"
+        moved = "gradient.to(device)" if layout == PLAIN else f"{self._move}(gradient, device)"
         leaves = self.argument(call.backward.operands)
         return [
             f"gradient = {self.laid_out(made, layout, shape)}",
-            f"gradients = torch.autograd.grad({result}, {leaves}, {moved})",
+            f"gradients = torch.autograd.grad({result}, {leaves}, {moved}{', allow_unused=True' * may_lack})",
         ]
 
-    def action(self, step: Action) -> str:
+    def action(self, step: Action) -> list[str]:
         if step.target:
-            return f"del {variable(step.target.name)}"
-        if step.op == "dirty":
+            return [f"del {variable(step.target.name)}"]
+        if step.op == "pause":
+            return [f"time.sleep({2 * PAUSE_SECONDS})  # It dies a moment later."]
+        if not self._stack.opaque:
             filled = f"torch.full(({self.argument(step.elements)},), math.nan, device=device)"
-            return f"{filled}  # Freed at once, for the next result to land in."
-        return f"backend.{step.op}()"
+            dirty = f"{filled}  # Freed at once, for the next result to land in."
+            return [dirty if step.op == "dirty" else f"backend.{step.op}()"]
+        if step.op == "synchronize" and (wait := backend_of(self._stack).wait):
+            return [f"if device.type == {self._stack.type!r}:", *indented([wait])]
+        return []

@@ -1,18 +1,20 @@
 """Renders workarounds.py: one module that needs only torch."""
 
 import ast
+import re
 import textwrap
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fuzzer.corpus.finding import Entry
+from fuzzer.corpus.finding import Finding
 from fuzzer.errors import UsageError
 from fuzzer.program.rules import CALLS, Condition
 from fuzzer.program.workarounds import Route, switches_of
 from fuzzer.render.source import definitions_for
 
-_DETOURS = {"formula": "written_out", "contiguous": "contiguous", "cpu": "on_cpu"}
+_FUNCTIONS = {"formula": "written_out", "contiguous": "contiguous", "cpu": "on_cpu"}
+MARK = b"Written by `fuzzer workarounds`"
 _VALUE_MARGIN = 0.25  # Thresholds on float values are approximate.
 _HEADER = '''"""Workarounds for this GPU stack's faults. Import this module first, before torch.
 
@@ -42,15 +44,15 @@ for _name, _value in SWITCHES.items():
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map'''
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten'''
 
 
-def route_of(entry: Entry) -> Route | None:
-    finding = entry.finding
-    if finding.rule is None or finding.workaround is None:
-        return None
-    device = entry.case.stack.device.partition(":")[0]
-    return Route(finding.id, finding.headline, device, finding.rule, finding.workaround)
+def routes_of(findings: Iterable[Finding]) -> tuple[Route, ...]:
+    return tuple(
+        Route(one.id, one.headline, one.case.stack.type, one.rule, one.workaround)
+        for one in findings
+        if one.rule and one.workaround
+    )
 
 
 def render(routes: tuple[Route, ...], unavoided: Sequence[str] = ()) -> str:
@@ -59,6 +61,12 @@ def render(routes: tuple[Route, ...], unavoided: Sequence[str] = ()) -> str:
     header = _HEADER.format(switches=switches_of(routes))
     parts = [header, *definitions_for(code), f"# ROUTES\n\n{code}", "\n".join(notes)]
     return "\n\n\n".join(filter(None, parts)).rstrip() + "\n"
+
+
+def avoided_in(source: str) -> set[str]:
+    """The ids of the findings that a module has routes for."""
+    routes = source.partition("\n# ROUTES\n")[2].partition("\n# NOT AVOIDED\n")[0]
+    return set(re.findall(r"^# (?!Workaround:)(\S[^:\n]*):", routes, re.MULTILINE))
 
 
 def switches_in(path: Path) -> dict[str, str]:
@@ -90,14 +98,14 @@ def _route(route: Route) -> str:
     ]
     if workaround.kind in ("switch", "flag"):
         return "\n".join([*comments, *workaround.flag_statements()])
-    detour = _DETOURS.get(workaround.kind, "sum_in_halves")
+    function = _FUNCTIONS.get(workaround.kind, "sum_in_halves")
     if workaround.kind == "dtype":
-        detour = f"functools.partial(in_dtype, dtype=torch.{workaround.detail})"
+        function = f"functools.partial(in_dtype, dtype=torch.{workaround.detail})"
     elif workaround.kind == "halves" and workaround.detail != "dim":
-        detour = f"functools.partial(in_halves, axis={workaround.detail!r})"
+        function = f"functools.partial(in_halves, axis={workaround.detail!r})"
     conditions = [c for c in rule.conditions if _is_checked(c, route)]
     test = " and ".join(map(_test, conditions)) or "True"
-    arguments = [repr(rule.kernel), repr(route.device), f"lambda f: {test}", detour]
+    arguments = [repr(rule.kernel), repr(route.device), f"lambda f: {test}", function]
     arguments += ["reads_values=True"] * any(condition.needs_values() for condition in conditions)
     return "\n".join([*comments, "reroute(", *(f"    {argument}," for argument in arguments), ")"])
 
@@ -109,8 +117,11 @@ def _is_checked(condition: Condition, route: Route) -> bool:
             condition.feature.startswith("arg0.")
             and "requires_grad" not in condition.feature
             and not condition.needs_values()
+            and not isinstance(
+                condition.values[0], bool
+            )  # A layout, which the device may not know.
         )
-    # Reading values waits for the device, which costs more than any detour that stays on it.
+    # Reading values waits for the device, which costs more than any workaround that stays on it.
     return condition.feature != CALLS and (
         not condition.needs_values() or route.workaround.kind == "cpu"
     )

@@ -1,38 +1,22 @@
 """Whether two failures are one fault."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from fuzzer.program.outcomes import Site
+from fuzzer.corpus.finding import Finding
 from fuzzer.program.rules import Point, Rule
 from fuzzer.rules.fit import Fit, fit
-from fuzzer.triage.explain import irrelevant_features, prerequisites
-from fuzzer.triage.trial import Culprit
+from fuzzer.rules.relevance import irrelevant_features, prerequisites
 
 _EXPLAINED = 0.75
 
 
-@dataclass(frozen=True)
-class Fault:
-    """A shrunk case, with as much as is known of it so far."""
-
-    culprit: Culprit
-    site: Site | None
-    rule: Rule | None = None
-    points: Sequence[Point] = ()
-
-    @property
-    def ways(self) -> set[str]:
-        return {self.culprit.failure.way(), *self.culprit.ways}
-
-
-def same_fault(known: Fault, new: Fault) -> bool:
-    first, second = known.culprit.failure, new.culprit.failure
+def same_fault(known: Finding, new: Finding) -> bool:
+    first, second = known.case.failure, new.case.failure
     if first.cause or second.cause:
         return first.cause == second.cause
-    if not known.ways & new.ways:
+    if not known.case.all_ways & new.case.all_ways:
         return False
     if known.site is None or new.site is None:
         return (first.op, first.backward) == (second.op, second.backward)
@@ -45,13 +29,13 @@ def same_fault(known: Fault, new: Fault) -> bool:
     )
 
 
-def _inside(fault: Fault, rule: Rule) -> bool:
-    assert fault.site
-    before = prerequisites(fault.culprit.program, fault.culprit.failure.step)
-    return set(rule.after) <= set(before) and rule.holds(fault.site.kernel.features)
+def _inside(finding: Finding, rule: Rule) -> bool:
+    assert finding.site
+    before = prerequisites(finding.case.program, finding.case.failure.step)
+    return set(rule.after) <= set(before) and rule.holds(finding.site.kernel.features)
 
 
-def _one_rule(first: Fault, second: Fault) -> bool:
+def _one_rule(first: Finding, second: Finding) -> bool:
     """Both sets of points fit a rule that is no more complex than they need apart."""
     assert first.rule and second.rule
     if first.rule.after != second.rule.after or not first.points or not second.points:
@@ -72,31 +56,31 @@ def _abut(lower: Rule, upper: Rule) -> bool:
     return any(start in upper.conditions for start in starts)
 
 
-def _one_core(first: Fault, second: Fault) -> bool:
+def _one_core(first: Finding, second: Finding) -> bool:
     """A wrong kernel is right by luck at odd sizes, which leaves no rule, or a long one for each
     corner. Two faults would not share the conditions that explain most of their passes."""
     assert first.rule and second.rule
     if all(rule.text and len(rule.conditions) <= 3 for rule in (first.rule, second.rule)):
         return False
     core = Rule("", tuple(c for c in first.rule.conditions if c in second.rule.conditions))
-    passes = ([p for p in fault.points if not p.failed] for fault in (first, second))
+    passes = ([p for p in finding.points if not p.failed] for finding in (first, second))
     return bool(core.conditions) and all(
         sum(not core.holds(point.features) for point in points) >= _EXPLAINED * len(points)
         for points in passes
     )
 
 
-def fit_together(first: Fault, second: Fault) -> Fit:
-    ignored = (set(irrelevant_features(fault.culprit.program)) for fault in (first, second))
+def fit_together(first: Finding, second: Finding) -> Fit:
+    ignored = (set(irrelevant_features(finding.case.program)) for finding in (first, second))
     return fit(joint_points(first, second), set.intersection(*ignored))
 
 
-def joint_points(first: Fault, second: Fault) -> list[Point]:
+def joint_points(first: Finding, second: Finding) -> list[Point]:
     """Without the passes where the ops around the kernel hid what a direct call shows."""
 
-    def telling(fault: Fault, other: Fault) -> Iterator[Point]:
-        weaker = fault.site and other.site and other.site.is_direct and not fault.site.is_direct
+    def telling(finding: Finding, other: Finding) -> Iterator[Point]:
+        weaker = finding.site and other.site and other.site.is_direct and not finding.site.is_direct
         rule = other.rule if weaker and other.rule and other.rule.text else None
-        return (p for p in fault.points if p.failed or not (rule and rule.holds(p.features)))
+        return (p for p in finding.points if p.failed or not (rule and rule.holds(p.features)))
 
     return [*telling(first, second), *telling(second, first)]

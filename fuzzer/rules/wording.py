@@ -5,15 +5,20 @@ import math
 import re
 from collections.abc import Sequence
 
-from fuzzer.program.rules import CALLS, Condition, Point, read
+from fuzzer.program.cases import Case, Site
+from fuzzer.program.rules import CALLS, Condition, Point, Rule, read
 from fuzzer.program.steps import Call, Ref
-from fuzzer.triage.trial import Culprit
+from fuzzer.rules.fit import Fit
+from fuzzer.rules.relevance import prerequisites
 
 _VERBS = {
     "crash": "crashes",
     "hang": "hangs",
     "error": "raises",
     "wrong": "wrong",
+    "wrong shape": "wrong shape",
+    "wrong dtype": "wrong dtype",
+    "wrong missing": "no gradient",
     "overwrite": "overwrites memory",
     "freeze": "freezes",
 }
@@ -55,10 +60,24 @@ _MEASURES = {
 }
 
 
-def describe(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
+def rule_of(
+    fitted: Fit, case: Case, site: Site, points: Sequence[Point], fresh: Sequence[Point] = ()
+) -> Rule:
+    """Only an exact fit is put into words."""
+    after = prerequisites(case.program, case.failure.step)
+    if not fitted.exact:
+        shared = outline(fitted.conditions, points, case)
+        almost = nearly(fitted.conditions, points, case)
+        return Rule(site.kernel.name, fitted.conditions, after, "", shared, almost)
+    text = with_history(describe(fitted.conditions, points, case), after)
+    return Rule(site.kernel.name, fitted.conditions, after, text, evidence(fresh, points))
+
+
+def describe(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
     """Such as "wrong when width > 128 and width % 4 == 0; any dtype and layout"."""
-    verb, clauses = _VERBS[culprit.failure.symptom], _clauses(conditions, points, culprit)
-    if culprit.rate.failures < culprit.rate.tries:
+    verb = _VERBS.get(case.failure.way()) or _VERBS[case.failure.symptom]
+    clauses = _clauses(conditions, points, case)
+    if not case.rate.never_missed:
         verb = f"sometimes {verb}"
     text = f"{verb} when {clauses}" if clauses else f"{verb} in every case tried"
     free = [
@@ -83,22 +102,22 @@ def evidence(fresh: Sequence[Point], points: Sequence[Point]) -> str:
     return f"Fitted to {len(points) - len(fresh)} cases, {tested}. {_ranges(points)}"
 
 
-def outline(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
+def outline(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
     """Where no rule fits: what the failures have in common."""
     failures = sum(point.failed for point in points)
     text = f"{failures} of {len(points)} failed"
     if conditions:
         inside = sum(all(c.holds(point.features) for c in conditions) for point in points)
-        text += f". In all of those {_clauses(conditions, points, culprit)}"
+        text += f". In all of those {_clauses(conditions, points, case)}"
         text += f", but that is also true of {inside - failures} that passed" * (inside > failures)
     return f"{text}. {_ranges(points)}"
 
 
-def nearly(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
+def nearly(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
     """The conditions, if the few passes inside them may be luck."""
     inside = [p.failed for p in points if all(c.holds(p.features) for c in conditions)]
     telling = conditions and sum(inside) >= max(0.9 * len(inside), 20)
-    return _clauses(conditions, points, culprit) if telling else ""
+    return _clauses(conditions, points, case) if telling else ""
 
 
 def _ranges(points: Sequence[Point]) -> str:
@@ -107,9 +126,9 @@ def _ranges(points: Sequence[Point]) -> str:
     return f"Tried: {ranges or 'one size'}."
 
 
-def _clauses(conditions: Sequence[Condition], points: Sequence[Point], culprit: Culprit) -> str:
+def _clauses(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
     clauses = " and ".join(_clause(condition, points) for condition in conditions)
-    step = culprit.program.step(culprit.failure.step)
+    step = case.program.step(case.failure.step)
     if isinstance(step, Call):  # A public call's arguments go by position; people know their names.
         for place, arg in enumerate(step.args):
             if isinstance(arg, Ref):

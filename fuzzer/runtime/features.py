@@ -1,20 +1,26 @@
 """The facts about a kernel's arguments that a rule may mention."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fuzzer.program.rules import Features
+from fuzzer.program.rules import Features, finite
 from fuzzer.runtime.recipes import move
 
+Fetch = Callable[[Tensor], Tensor]
 _MOST_VALUES = 2**24
 _UNWRITTEN = ("target", "out")
 
 
-def features_of(named: dict[str, Any], values: bool) -> Features:
-    """With `values`, the tensors are downloaded."""
+def downloaded(tensor: Tensor) -> Tensor:
+    return move(tensor, "cpu")
+
+
+def features_of(named: dict[str, Any], fetch: Fetch | None = None) -> Features:
+    """With `fetch`, which brings a tensor to the host, there are facts about values too."""
     features: Features = {}
     dims = _dims(named)
     for name, arg in named.items():
@@ -22,12 +28,12 @@ def features_of(named: dict[str, Any], values: bool) -> Features:
             tensors = [item for item in arg if isinstance(item, Tensor)]
             features[f"{name}.count"] = len(tensors)
             features[f"{name}.total"] = sum(tensor.numel() for tensor in tensors)
-            found = _tensor_features(tensors[0], dims, values)
+            found = _tensor_features(tensors[0], dims, fetch)
             for layout in map(_layout, tensors[1:]):  # One odd tensor makes the list odd.
                 found |= {key: True for key, present in layout.items() if present}
             features |= {f"{name}.{key}": value for key, value in found.items()}
         elif isinstance(arg, Tensor):
-            found = _tensor_features(arg, dims, values and name not in _UNWRITTEN)
+            found = _tensor_features(arg, dims, None if name in _UNWRITTEN else fetch)
             features |= {f"{name}.{key}": value for key, value in found.items()}
             features[name] = "given"
         elif isinstance(arg, list | tuple) and all(isinstance(item, int | float) for item in arg):
@@ -43,7 +49,7 @@ def features_of(named: dict[str, Any], values: bool) -> Features:
     if dims and first is not None and first.dim():
         features["dim is last"] = {dim % first.dim() for dim in dims} == {first.dim() - 1}
         features["dim is first"] = {dim % first.dim() for dim in dims} == {0}
-    return {key: value for key, value in features.items() if not key.startswith("dim[")}
+    return {key: finite(value) for key, value in features.items() if not key.startswith("dim[")}
 
 
 def _dims(named: dict[str, Any]) -> list[int]:
@@ -54,7 +60,7 @@ def _dims(named: dict[str, Any]) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or ())
 
 
-def _tensor_features(tensor: Tensor, dims: list[int], values: bool) -> Features:
+def _tensor_features(tensor: Tensor, dims: list[int], fetch: Fetch | None) -> Features:
     shape, rank = tuple(tensor.shape), tensor.dim()
     found: Features = {
         "dtype": str(tensor.dtype).removeprefix("torch."),
@@ -71,8 +77,8 @@ def _tensor_features(tensor: Tensor, dims: list[int], values: bool) -> Features:
     if rank >= 2:
         found |= {"rows": math.prod(shape[:-1]), "batches": math.prod(shape[:-2])}
         found["plane"] = shape[-2] * shape[-1]
-    if values and 0 < tensor.numel() <= _MOST_VALUES and tensor.dtype != torch.bool:
-        found |= _values(move(tensor, "cpu"), sorted(along) or [-1])
+    if fetch and 0 < tensor.numel() <= _MOST_VALUES and tensor.dtype != torch.bool:
+        found |= _values(fetch(tensor), sorted(along) or [-1])
     return found
 
 

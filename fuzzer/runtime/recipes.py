@@ -71,9 +71,43 @@ def storage(x: torch.Tensor) -> torch.Tensor:
     return x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
 
 
+def viewed_like(flat: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def move(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """Unlike `.to()`, this keeps gaps and offsets."""
     return storage(x).to(device, copy=True).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def sliced(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """Like `move`, by view ops, for a device whose strides are not real."""
+    sizes, steps = (
+        [n if s else 1 for n, s in zip(x.shape, x.stride())],
+        [s or 1 for s in x.stride()],
+    )
+    axes = sorted(range(x.dim()), key=lambda a: (-steps[a], -sizes[a]))
+    spans = [sizes[a] * steps[a] for a in axes[:1]] + [steps[a] for a in axes] + [1]
+    flat = torch.cat([storage(x), x.new_zeros(spans[0])])[: x.storage_offset() + spans[0]].to(
+        device
+    )
+    box = flat[x.storage_offset() :].view(
+        [spans[n] // spans[n + 1] for n in range(len(spans) - 1)] or [1]
+    )
+    y = box[tuple(slice(sizes[a]) for a in axes)][..., 0].permute(
+        [axes.index(a) for a in range(x.dim())]
+    )
+    return y if y.shape == x.shape else y.expand(x.shape)
+
+
+def has_strides(device: torch.device) -> bool:
+    """Whether its tensors have real strides, and storages with an address."""
+    try:
+        x = torch.zeros(2, 3).to(device).t()[1:]
+        is_real = (x.stride(), x.storage_offset()) == ((1, 3), 1)
+        return is_real and x.untyped_storage().data_ptr() != 0  # Elsewhere, asking may crash.
+    except RuntimeError:
+        return False
 
 
 def exact(x: torch.Tensor) -> torch.Tensor:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from fuzzer.program.rules import read
-from fuzzer.runtime.features import features_of
+from fuzzer.runtime.features import downloaded, features_of
 from fuzzer.runtime.formulas import (
     affine,
     gelu,
@@ -28,45 +28,126 @@ from fuzzer.runtime.kernels import identify
 When = Callable[[Callable[[str], Any]], bool]
 _LIBRARIES: list[Any] = []
 _ROUTES: dict[str, list[tuple[str, When, Callable[..., Any], bool]]] = {}
+_PROMISES: dict[Any, list[Any] | None] = {}
+_MOST_PROMISES = 4096
 _UNDER_WAY = threading.local()
 
 
 class Launch:
-    """One call of a kernel. `again` makes the call with other arguments, and other routes apply."""
+    """One call of a kernel. However it is rerouted, it must have every effect of the original."""
 
     def __init__(self, op: Any, name: str, named: dict[str, Any], args: Any, kwargs: Any) -> None:
         self.op, self.name, self.named, self.args, self.kwargs = op, name, named, args, kwargs
-        self.tensors = [t for t in tree_flatten((args, kwargs))[0] if isinstance(t, Tensor)]
-        schema = getattr(op, "_schema", None)
-        given = dict(zip((p.name for p in schema.arguments), args)) | kwargs if schema else {}
-        written = (p.name for p in schema.arguments if p.alias_info) if schema else ()
-        self.written = [given[name] for name in written if isinstance(given.get(name), Tensor)]
+        self.tensors = _tensors_in((args, kwargs))
+
+    @functools.cached_property
+    def written(self) -> list[Tensor]:
+        schema = getattr(self.op, "_schema", None)
+        if schema is None:  # A Python function, which may write to what it needs no gradient of.
+            is_writer = self.name.endswith(("_", "_norm")) and not self.name.endswith("__")
+            return [
+                t for t in self.tensors if is_writer and not t.requires_grad and 0 not in t.stride()
+            ]
+        given = dict(zip((p.name for p in schema.arguments), self.args)) | self.kwargs
+        names = [p.name for p in schema.arguments if p.alias_info and p.alias_info.is_write]
+        if given.get("training", given.get("use_input_stats")):  # Their schemas don't admit it.
+            names += ["running_mean", "running_var"]
+        return _tensors_in([given.get(name) for name in names])
+
+    @functools.cached_property
+    def promised(self) -> list[Any] | None:
+        """Each result's dtype and strides, as a meta tensor, or the place of the operand that it shares."""
+        flat = tree_flatten((self.args, self.kwargs))[0]
+        facts = [(a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else repr(a) for a in flat]
+        if (key := (self.op, *self.kwargs, *facts)) not in _PROMISES:
+            if len(_PROMISES) > _MOST_PROMISES:
+                _PROMISES.clear()
+            _PROMISES[key] = self._ask_meta_kernel()
+        return _PROMISES.get(key)
+
+    def _ask_meta_kernel(self) -> list[Any] | None:
+        metas = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+            for t in self.tensors
+        ]
+        try:
+            with torch.no_grad():
+                results = self._call(
+                    metas, lambda a: torch.device("meta") if isinstance(a, torch.device) else a
+                )
+        except Exception:  # There is none, or the result depends on values.
+            return None
+        places = {id(meta): place for place, meta in enumerate(metas)}
+        roots = ((one, getattr(one, "_base", None)) for one in tree_flatten(results)[0])
+        return [places.get(id(one if base is None else base), one) for one, base in roots]
+
+    def _call(self, tensors: list[Tensor], other: Callable[[Any], Any]) -> Any:
+        stand_ins = iter(tensors)
+        args, kwargs = tree_map(
+            lambda arg: next(stand_ins) if isinstance(arg, Tensor) else other(arg),
+            (self.args, self.kwargs),
+        )
+        waits = {"non_blocking": False} if "non_blocking" in kwargs else {}  # `finish` reads it.
+        return self.op(*args, **kwargs | waits)
+
+    def gives_view(self) -> bool:
+        """Then only the original will do: a result made elsewhere would not share its memory."""
+        return not self.written and any(isinstance(one, int) for one in self.promised or ())
 
     def again(self, change: Callable[[Tensor], Tensor]) -> Any:
+        """Makes the call on changed operands. Other routes apply to it."""
         changed = {id(tensor): change(tensor) for tensor in self.tensors}
-        args, kwargs = tree_map(lambda arg: changed.get(id(arg), arg), (self.args, self.kwargs))
-        result = self.op(*args, **kwargs)
+        dtypes = {t.dtype: changed[id(t)].dtype for t in self.tensors}
+        result = self._call(
+            [changed[id(tensor)] for tensor in self.tensors],
+            lambda arg: dtypes.get(arg, arg) if isinstance(arg, torch.dtype) else arg,
+        )
         for tensor in self.written:
-            if changed[id(tensor)] is not tensor:
-                tensor.resize_(changed[id(tensor)].shape).copy_(changed[id(tensor)])
-        return result
+            _write(tensor, changed[id(tensor)])
+        originals = {id(changed[id(tensor)]): tensor for tensor in self.written}
+        return tree_map(lambda one: originals.get(id(one), one), result)
 
     def finish(self, result: Any) -> Any:
-        """Give a result the device, dtype and place that the caller expects."""
-        floats = [t for t in self.tensors if t.is_floating_point()]
-        floats = floats[:1] if "norm" in self.name else [t for t in floats if t.dim()] or floats
-        like = functools.reduce(torch.promote_types, [t.dtype for t in floats] or [torch.float32])
-        like = torch.float32 if self.named.get("half_to_float") else self.named.get("dtype") or like
-        device = max((t.device for t in self.tensors), key=lambda device: device.type != "cpu")
-        if self.written and isinstance(result, Tensor):
-            return self.written[0].resize_(result.shape).copy_(result)
-        if isinstance(result, Tensor):
-            return result.to(device, like if result.is_floating_point() else result.dtype)
-        keeps_statistics = "norm" in self.name and "backward" not in self.name  # In float32.
-        return tuple(
-            t if t is None else t.to(device) if keeps_statistics and place else self.finish(t)
-            for place, t in enumerate(result)
+        """Gives the results the device, dtypes, strides and places that the caller expects."""
+        flat, structure = tree_flatten(result)
+        promised = self.promised if len(self.promised or ()) == len(flat) else None
+        return tree_unflatten(
+            list(map(self._finished, flat, promised or [None] * len(flat))), structure
         )
+
+    def _finished(self, result: Any, promise: Any) -> Any:
+        if not isinstance(result, Tensor) or any(result is tensor for tensor in self.written):
+            return result
+        if isinstance(promise, int):
+            return _write(self.tensors[promise], result)
+        device = self.kwargs.get("device") or max(
+            (t.device for t in self.tensors), key=lambda device: device.type != "cpu"
+        )
+        if not isinstance(promise, Tensor):
+            floats = [
+                t.dtype
+                for t in self.tensors
+                if t.is_floating_point() and result.is_floating_point()
+            ]
+            return result.to(device, floats[0] if floats else result.dtype)
+        if (
+            result.shape == promise.shape
+            and result.stride() != promise.stride()
+            and 0 not in promise.stride()
+        ):
+            relaid = result.new_empty_strided(result.shape, promise.stride())
+            result = relaid.copy_(result)
+        return result.to(promise.dtype).to(device)
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    return [value for value in tree_flatten(values)[0] if isinstance(value, Tensor)]
+
+
+def _write(target: Tensor, values: Tensor) -> Tensor:
+    if target is values:
+        return target
+    return (target if target.shape == values.shape else target.resize_(values.shape)).copy_(values)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -75,7 +156,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _reentrant() -> Iterator[None]:
-    """Let the route that is under way apply to the calls that its detour makes."""
+    """Let the route that is under way apply to the calls that its workaround makes."""
     route = _UNDER_WAY.routes.pop()
     try:
         yield
@@ -116,7 +197,7 @@ def contiguous(launch: Launch) -> Any:
         keep = any(tensor is other for other in launch.written)
         return tensor if keep else tensor.clone(memory_format=torch.contiguous_format)
 
-    return launch.again(packed)
+    return launch.finish(launch.again(packed))
 
 
 def in_dtype(launch: Launch, dtype: torch.dtype) -> Any:
@@ -173,20 +254,20 @@ def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
     target = launch.kwargs.get("device")
     devices = {t.device.type for t in launch.tensors} | {getattr(target, "type", None)}
     for route in _ROUTES.get(launch.name, ()):
-        device, when, detour, reads_values = route
+        device, when, workaround, reads_values = route
         if device not in devices or route in under_way:
             continue
         under_way.append(route)
         try:
-            features = features_of(launch.named, reads_values)
+            features = features_of(launch.named, downloaded if reads_values else None)
             try:
                 applies = when(functools.partial(read, features))
             except TypeError:  # The call lacks an argument that the rule compares.
                 applies = False
-            if applies:
+            if applies and not launch.gives_view():
                 is_kernel = hasattr(launch.op, "_schema")  # So autocast has had its turn.
                 with torch._C._DisableAutocast() if is_kernel else contextlib.nullcontext():
-                    return detour(launch)
+                    return workaround(launch)
         finally:
             under_way.pop()
     return original(*launch.args, **launch.kwargs)
@@ -210,7 +291,7 @@ def _hook_kernel(op: Any) -> None:
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def original(*args: Any, **kwargs: Any) -> Any:
-        tensors = [t for t in tree_flatten((args, kwargs))[0] if isinstance(t, Tensor)]
+        tensors = _tensors_in((args, kwargs))
         if kwargs.get("device") is not None:
             tensors.append(torch.empty(0, device=kwargs["device"]))
         keys = functools.reduce(lambda a, b: a | b, map(torch._C._dispatch_keys, tensors), cpu)
@@ -229,7 +310,7 @@ def _hook_kernel(op: Any) -> None:
 
 
 def _hook_function(path: str) -> None:
-    """For a fault that has no kernel of its own to hook. These detours run under autograd."""
+    """For a fault that has no kernel of its own to hook. These workarounds run under autograd."""
 
     def hooked(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -256,9 +337,9 @@ def _hook_packet(name: str) -> None:
 
 
 def reroute(
-    kernel: str, device: str, when: When, detour: Callable[..., Any], reads_values: bool = False
+    kernel: str, device: str, when: When, workaround: Callable[..., Any], reads_values: bool = False
 ) -> None:
-    """Send the kernel's calls on this type of device through the detour, when the rule holds."""
+    """Send the kernel's calls on this type of device through the workaround, when the rule holds."""
     if kernel in ("upload", "download", "copy"):
         spellings = ["copy_", "_to_copy"]
     else:
@@ -269,4 +350,4 @@ def reroute(
             _hook_packet(spelling)
     elif kernel not in _ROUTES:
         _hook_function(kernel)
-    _ROUTES.setdefault(kernel, []).append((device, when, detour, reads_values))
+    _ROUTES.setdefault(kernel, []).append((device, when, workaround, reads_values))

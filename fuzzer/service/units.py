@@ -8,8 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fuzzer.backends.switches import SWITCHES
 from fuzzer.errors import UsageError
-from fuzzer.program.switches import SWITCHES
 from fuzzer.resources import bundled
 
 NAMES = "fuzzer.service", "fuzzer.timer"

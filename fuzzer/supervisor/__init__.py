@@ -1,1 +1,1 @@
-"""The loop that feeds workers and keeps findings. It never touches a device."""
+"""The night's loop, which owns the findings, and the threads that work for it."""

@@ -3,22 +3,26 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import structlog
 from msgspec import Struct
 
 from fuzzer import platforms
-from fuzzer.corpus.finding import Case, Entry, new_entry, now, title
-from fuzzer.corpus.store import Corpus, read_entry
-from fuzzer.errors import UsageError
+from fuzzer.corpus.finding import new_finding
 from fuzzer.pool import janitor
+from fuzzer.program.cases import Case
 from fuzzer.program.codec import pack, unpack
-from fuzzer.program.outcomes import Failure, Stack
+from fuzzer.program.outcomes import Failure
+from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import Program, op_of
+from fuzzer.supervisor import transitions
+from fuzzer.supervisor.keeper import Keeper
 
 log = structlog.get_logger()
+_CLOSED = ".closed"
 
 
 class Record(Struct):
@@ -34,12 +38,12 @@ class Journal:
         self._folder, self._boot = folder, platforms.boot_id()
 
     def record(
-        self, lane: str, stack: Stack, programs: Sequence[Program], finding: str = ""
+        self, thread: str, stack: Stack, programs: Sequence[Program], finding: str = ""
     ) -> None:
         packed = pack(Record(self._boot, stack, list(programs), finding))
         # Overwritten in place: that needs no new blocks on a full disk, and no rename to flush.
         with contextlib.suppress(OSError):
-            path = self._folder / lane
+            path = self._folder / thread
             is_new = not path.exists()
             with path.open("wb" if is_new else "r+b", buffering=0) as file:
                 file.write(len(packed).to_bytes(4, "little") + packed)
@@ -47,18 +51,29 @@ class Journal:
             if is_new:
                 platforms.flush_folder(self._folder)
 
+    def close(self) -> None:
+        """At the first sign of a shutdown, which may kill us and the janitor before we are done."""
+        with contextlib.suppress(OSError):
+            closed = self._folder.rename(
+                self._folder.with_suffix(_CLOSED)
+            )  # No thread can add to it.
+            platforms.flush_folder(closed.parent)
+            shutil.rmtree(closed)
+
 
 @contextlib.contextmanager
-def keeping(corpus: Corpus, save: Callable[[Entry], None] | None = None) -> Iterator[Journal]:
+def keeping(keeper: Keeper) -> Iterator[Journal]:
     """Turns what a freeze left behind into a finding, and starts afresh. Hold the corpus's lock."""
-    parent = corpus.state / "journal"
-    if entry := _suspected_freeze(corpus, list(_records(parent))):
-        (save or corpus.save)(entry)
-    shutil.rmtree(parent, ignore_errors=True)
-    folder = parent / str(os.getpid())
-    folder.mkdir(parents=True)
-    with janitor.removing(folder):  # So only the machine's own end leaves a journal.
-        yield Journal(folder, entry.finding.id if entry else None)
+    parent = keeper.corpus.state / "journal"
+    freeze = _file_freeze(keeper, list(_records(parent)))
+    if not keeper.unsaved:
+        shutil.rmtree(parent, ignore_errors=True)
+    folder = parent / uuid.uuid4().hex
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True)
+    # So only the machine's own end leaves a journal.
+    with janitor.removing(folder), contextlib.closing(Journal(folder, freeze)) as journal:
+        yield journal
 
 
 def _records(parent: Path) -> Iterator[Record]:
@@ -66,29 +81,23 @@ def _records(parent: Path) -> Iterator[Record]:
         with contextlib.suppress(OSError, ValueError):  # Torn: so its programs had not started.
             content = path.read_bytes()
             record = unpack(content[4 : 4 + int.from_bytes(content[:4], "little")], Record)
-            if record.boot != platforms.boot_id() and record.programs:
+            if record.boot != platforms.boot_id() and record.programs and not path.parent.suffix:
                 yield record
 
 
-def _suspected_freeze(corpus: Corpus, records: list[Record]) -> Entry | None:
+def _file_freeze(keeper: Keeper, records: list[Record]) -> str | None:
     if not records:
         return None
     program, *others = (program for record in records for program in record.programs)
     step = (program.calls() or program.steps)[-1]
-    message = f"the machine went down while {f'one of {len(others) + 1} programs' if others else 'this program'} was running"
+    what = f"one of {len(others) + 1} programs" if others else "this program"
+    message = f"the machine went down while {what} was running"
     failure = Failure("freeze", step.name, op_of(step), "kernel", message)
-    case = Case(
-        program=program, failure=failure, stack=records[0].stack, also_running=tuple(others)
+    case = Case(program, failure, records[0].stack, also_running=tuple(others))
+    before = keeper.findings.by_key
+    after = keeper.apply(
+        transitions.froze, new_finding("suspected freeze", case), records[0].finding
     )
-    entry = _replayed(corpus, records[0].finding) or new_entry("suspected freeze", case)
-    if entry.case is not case:
-        entry.case, entry.finding.title = case, title(failure)
-        entry.finding.count, entry.finding.last_seen = entry.finding.count + 1, now()
-    log.warning("suspected freeze", finding=entry.finding.id, detail=message)
-    return entry
-
-
-def _replayed(corpus: Corpus, finding: str) -> Entry | None:
-    with contextlib.suppress(UsageError):
-        return read_entry(corpus.find(finding)) if finding else None
-    return None
+    [name] = (key.id for key, finding in after.by_key.items() if before.get(key) is not finding)
+    log.warning("suspected freeze", finding=name, detail=message)
+    return name

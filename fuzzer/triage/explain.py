@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fuzzer.program import edits
-from fuzzer.program.outcomes import Failure, Site
-from fuzzer.program.rules import CALLS, Point, Rule
-from fuzzer.program.steps import FLOAT_TYPES, Action, Input, Loop, Program, label
-from fuzzer.rules import wording
-from fuzzer.rules.fit import FLOAT_VALUES, INDICES, Fit, fit
+from fuzzer.program.cases import Site
+from fuzzer.program.outcomes import Failure
+from fuzzer.program.rules import Point, Rule
+from fuzzer.program.steps import FLOAT_TYPES, Program
+from fuzzer.rules.fit import Fit, fit
+from fuzzer.rules.relevance import irrelevant_features, unusual_inputs
+from fuzzer.rules.wording import rule_of
 from fuzzer.triage import nearby
-from fuzzer.triage.trial import Culprit, Spent, Trial
+from fuzzer.triage.trial import Spent, Trial
 
 _FRESH_POINTS = 60
 _ROUNDS = 5
@@ -23,7 +25,7 @@ _CHEAP_SECONDS = 0.05
 @dataclass(frozen=True)
 class Explanation:
     rule: Rule
-    points: list[Point]
+    points: tuple[Point, ...]
 
 
 def explain(trial: Trial, site: Site, relatives: Sequence[Program]) -> Explanation:
@@ -37,54 +39,19 @@ def retest(
     return _Study(trial, site, relatives, points).run()
 
 
-def rule_of(
-    fitted: Fit, culprit: Culprit, site: Site, points: Sequence[Point], fresh: Sequence[Point] = ()
-) -> Rule:
-    """Only an exact fit is put into words."""
-    after = prerequisites(culprit.program, culprit.failure.step)
-    if not fitted.exact:
-        outline = wording.outline(fitted.conditions, points, culprit)
-        nearly = wording.nearly(fitted.conditions, points, culprit)
-        return Rule(site.kernel.name, fitted.conditions, after, "", outline, nearly)
-    text = wording.with_history(wording.describe(fitted.conditions, points, culprit), after)
-    return Rule(site.kernel.name, fitted.conditions, after, text, wording.evidence(fresh, points))
-
-
-def irrelevant_features(program: Program) -> list[str]:
-    """A shrunk case keeps a loop, or unusual values, only if they matter."""
-    ignored = [] if program.has_loop() else [CALLS]
-    if not nearby.unusual_inputs(program):
-        indexes = any(
-            step.values.kind in ("integers", "distinct")
-            for step in program.inputs()
-            if step.fixed_values
-        )
-        ignored += [FLOAT_VALUES] if indexes else [FLOAT_VALUES, INDICES]
-    return ignored
-
-
-def prerequisites(program: Program, failing: str) -> tuple[str, ...]:
-    """The steps that a shrunk case needs although the failing step doesn't use their results."""
-    feeding = {step.name for step in edits.only(program, failing).steps}
-    others = (step for step in program.steps if step.name not in feeding)
-    needed = (s for s in others if not isinstance(s, Input | Loop))
-    # Freed memory is dirty sooner or later without our help.
-    return tuple(sorted({label(s) for s in needed if not isinstance(s, Action) or s.op != "dirty"}))
-
-
 class _Study:
     def __init__(
         self, trial: Trial, site: Site, relatives: Sequence[Program], known: Sequence[Point] = ()
     ) -> None:
         self._is_retest = bool(known)
         self._trial, self._site = trial, site
-        self._base, self._step = trial.culprit.program, trial.culprit.failure.step
+        self._base, self._step = trial.case.program, trial.case.failure.step
         self._near = nearby.Neighbourhood(self._base, relatives, random.Random(0))
         self._ignored = irrelevant_features(self._base)
         self._points = list(known) or [Point(site.kernel.features, self._base.sizes, True)]
         self._sources: dict[int, tuple[Program, Failure]] = {}
         self._fresh: list[Point] = []  # Drawn since the fit last changed.
-        self._costly = trial.culprit.failure.symptom == "hang"
+        self._costly = trial.case.failure.symptom == "hang"
 
     def run(self) -> Explanation:
         with contextlib.suppress(Spent):
@@ -101,8 +68,8 @@ class _Study:
         inside = sum(point.failed for point in self._fresh)
         untested = len(self._fresh) > _FRESH_POINTS // 2 and inside < 3
         fitted = replace(fitted, exact=fitted.exact and len(self._points) > 3 and not untested)
-        rule = rule_of(fitted, self._trial.culprit, self._site, self._points, self._fresh)
-        return Explanation(rule, self._points)
+        rule = rule_of(fitted, self._trial.case, self._site, self._points, self._fresh)
+        return Explanation(rule, tuple(self._points))
 
     def _absorb(self, point: Point, fitted: Fit) -> Fit:
         self._points.append(point)
@@ -215,7 +182,7 @@ class _Study:
             inside, outside = (middle, outside) if self._size(name, middle) else (inside, middle)
 
     def _scale_down(self) -> None:
-        for step in nearby.unusual_inputs(self._base):
+        for step in unusual_inputs(self._base):
             if (step.dtype or self._base.dtype) in FLOAT_TYPES and step.values.kind != "nonfinite":
                 tiny = max(abs(step.values.low), abs(float(step.values.high))) < 1  # type: ignore[arg-type]
                 failing, passing = 0.0, 16.0 if tiny else -14.0  # Octaves.
@@ -228,10 +195,10 @@ class _Study:
 
     def _probe(self, program: Program, edited: bool, expected: Fit | None = None) -> Point | None:
         """Some values happen to hide a wrong result, so a surprising pass is tried with others."""
-        culprit = self._trial.culprit
+        case = self._trial.case
         for attempt in range(8):
             outcome = self._trial.run(program, self._site.focus, edited and program.cost() < 2**22)
-            failed = culprit.matches(outcome.failure)
+            failed = case.matches(outcome.failure)
             site = self._site.kernel
             launches = [
                 kernel
@@ -248,7 +215,7 @@ class _Study:
                 self._sources[id(point)] = program, outcome.failure
             surprising = expected.contradicted_by(point) if expected else attempt < 3
             cheap = outcome.seconds * outcome.tries < _CHEAP_SECONDS or attempt < 1
-            if failed or not culprit.silent or not surprising or not cheap:
+            if failed or not case.silent or not surprising or not cheap:
                 break
             program = edits.reseeded(program, 101)
         return point

@@ -4,7 +4,9 @@ import contextlib
 
 from msgspec.structs import replace
 
-from fuzzer.program.outcomes import Focus, Outcome, Site
+from fuzzer.program.cases import Site
+from fuzzer.program.outcomes import Outcome
+from fuzzer.program.protocol import Focus
 from fuzzer.program.rules import Kernel
 from fuzzer.program.steps import Input
 from fuzzer.triage.trial import Spent, Trial
@@ -12,11 +14,11 @@ from fuzzer.triage.trial import Spent, Trial
 
 def locate(trial: Trial) -> Site | None:
     """None if the failure hides when it is watched, or no kernel is launched at all."""
-    program, failure = trial.culprit.program, trial.culprit.failure
+    program, failure = trial.case.program, trial.case.failure
     focus = Focus(failure.step, failure.backward)
     with contextlib.suppress(Spent):
         outcome = trial.run(program, focus)
-        if not trial.culprit.matches(outcome.failure):
+        if not trial.case.matches(outcome.failure):
             focus = replace(focus, inside=False)
             outcome = trial.run(program, focus)
         if not (kernels := _last_pass(outcome, failure.backward)):
@@ -28,7 +30,7 @@ def locate(trial: Trial) -> Site | None:
         own = [kernel for kernel in inner if not kernel.by_oracle]
         if failure.phase in ("download", "upload"):
             return Site(kernels[-1], focus)
-        if own and (not trial.culprit.silent or len(own) == 1):
+        if own and (not trial.case.silent or len(own) == 1):
             return Site(own[-1], focus, launches=len(own))
         return (own and _by_isolation(trial, focus, own)) or Site(
             public, replace(focus, inside=False)
@@ -45,7 +47,7 @@ def _last_pass(outcome: Outcome, backward: bool) -> list[Kernel]:
 
 def _by_isolation(trial: Trial, focus: Focus, kernels: list[Kernel]) -> Site | None:
     """The first kernel that spoils the result when every other runs on the CPU."""
-    program = trial.culprit.program
+    program = trial.case.program
     if trial.fails(program, replace(focus, only="")):
         return None
     for place, kernel in enumerate(kernels):

@@ -1,35 +1,37 @@
-"""Shrinks a culprit on real workers, and makes sure of the result."""
+"""Shrinks a case on real workers, and makes sure of the result."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from fuzzer.program.outcomes import Rate
+from msgspec.structs import replace
+
+from fuzzer.program.cases import Case, Rate
 from fuzzer.program.steps import Program
 from fuzzer.triage.confirm import measured
 from fuzzer.triage.shrink import shrink
-from fuzzer.triage.trial import Culprit, Spent, Trial, careful
+from fuzzer.triage.trial import Spent, Trial, careful
 
 
-def minimize(new_trial: Callable[[], Trial], relatives: Sequence[Program]) -> Culprit:
+def minimize(new_trial: Callable[[], Trial], relatives: Sequence[Program]) -> Case:
     """Reusing a worker is fast, but state may leak between candidates. If it has, start again."""
     for fresh in False, True:
         trial = new_trial()
         trial.fresh |= fresh
-        culprit, runner = trial.culprit, trial.runner
-        hangs = culprit.failure.symptom == "hang"
+        case, runner = trial.case, trial.runner
+        hangs = case.failure.symptom == "hang"
         try:
-            if trial.avoid and not hangs and not trial.fails(culprit.program):
+            if trial.avoid and not hangs and not trial.fails(case.program):
                 trial.avoid = ()  # Steering hides it.
         except Spent:
             break
-        smallest = shrink(culprit.program, culprit.failure.step, trial.fails, relatives, hangs)
-        if smallest == culprit.program or runner.takedowns >= trial.budget.takedowns:
+        smallest = shrink(case.program, case.failure.step, trial.fails, relatives, hangs)
+        if smallest == case.program or runner.takedowns >= trial.budget.takedowns:
             break
-        request = careful(smallest, tries=culprit.rate.tries_to_see(0.9999))
-        outcome = runner.run(request, fresh=True, alone=not culprit.silent and not hangs)
-        if outcome.failure and culprit.matches(outcome.failure):
-            shrunk = Culprit(smallest, outcome.failure, culprit.rate, culprit.ways)
+        request = careful(smallest, tries=case.rate.tries_to_explore(0.9999))
+        outcome = runner.run(request, fresh=True, alone=not case.silent and not hangs)
+        if outcome.failure and case.matches(outcome.failure):
+            shrunk = replace(case, program=smallest, failure=outcome.failure, first_call=False)
+            shrunk = replace(shrunk, ways=tuple(sorted(case.all_ways - {outcome.failure.way()})))
             if hangs:
                 return shrunk
             return measured(runner, replace(shrunk, rate=Rate(1, outcome.tries)), trial.budget)
-    return culprit
+    return case

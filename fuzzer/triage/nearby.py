@@ -20,6 +20,7 @@ from fuzzer.program.steps import (
     Values,
     plain_values,
 )
+from fuzzer.rules.relevance import unusual_inputs
 from fuzzer.triage.changes import higher_rank, lower_rank, other_arguments
 from fuzzer.triage.transplant import transplants
 
@@ -77,16 +78,6 @@ def _other_gradients(program: Program, call: Call) -> Iterator[Program]:
             yield edits.with_step(
                 program, replace(call, backward=replace(call.backward, operands=operands))
             )
-
-
-def unusual_inputs(program: Program) -> list[Input]:
-    """After shrinking, these are the inputs whose values matter."""
-    return [
-        step
-        for step in program.inputs()
-        if not step.fixed_values
-        and replace(step.values, seed=0) != plain_values(step.dtype or program.dtype)
-    ]
 
 
 def scaled(program: Program, step: Input, factor: float, shift: float = 0) -> Program:

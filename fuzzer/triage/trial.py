@@ -2,23 +2,26 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from fuzzer.program.outcomes import SILENT, Avoid, Failure, Focus, Outcome, Rate, Request
+from fuzzer.corpus.finding import Finding, Summary
+from fuzzer.program.cases import Case
+from fuzzer.program.outcomes import SILENT, Failure, Outcome
+from fuzzer.program.protocol import Avoid, Focus, Request, Wait
 from fuzzer.program.steps import Program
 from fuzzer.program.workarounds import Route
+from fuzzer.settings import Settings, seconds
 
-# How long a stalled worker is given: after a known hang, in fuzzing, or to rule out a compiler.
-Wait = Literal["short", "usual", "long"]
+Relatives = Callable[[str], Sequence[Program]]  # Lone calls of an op, and of its family.
 OnOther = Callable[[Program, Failure], None]
 MOST_TAKEDOWNS = 3
 
 
-class Runner(Protocol):
+class Runs(Protocol):
     takedowns: int  # How often the fault under study has taken the device down.
 
     def run(
@@ -29,31 +32,13 @@ class Runner(Protocol):
         alone: bool = False,
         wait: Wait = "usual",
         routes: tuple[Route, ...] = (),
+        limit: float = math.inf,
     ) -> Outcome:
-        """`fresh`: in a new worker. `alone`: with the device otherwise idle."""
+        """`fresh`: in a new worker. `alone`: with the device otherwise idle. `limit`: in seconds."""
 
     def fits(self, program: Program) -> bool: ...
 
-
-@dataclass(frozen=True)
-class Culprit:
-    """A program that fails in a fresh worker."""
-
-    program: Program
-    failure: Failure
-    rate: Rate = Rate(1, 1)  # noqa: RUF009
-    ways: frozenset[str] = frozenset()  # Corrupted memory shows in several ways, by turns.
-    first_call: bool = False  # It fails only once in each process.
-
-    def matches(self, failure: Failure | None) -> bool:
-        if failure is None or failure.step != self.failure.step:
-            return False
-        same_way = failure.way() in {self.failure.way(), *self.ways}
-        return same_way and failure.backward == self.failure.backward
-
-    @property
-    def silent(self) -> bool:
-        return self.failure.symptom in SILENT or bool(self.ways & set(SILENT))
+    def most_bytes(self) -> int: ...
 
 
 class Spent(Exception):
@@ -66,9 +51,27 @@ class Budget:
     hangs: int = 14  # Each costs a timeout, and on a real GPU perhaps a reset.
     takedowns: float = MOST_TAKEDOWNS
 
+    @classmethod
+    def of(cls, settings: Settings) -> "Budget":
+        takedowns = math.inf if settings.provoke else MOST_TAKEDOWNS
+        return cls(seconds(settings.triage_budget), takedowns=takedowns)
+
+    def forbids(self, finding: Summary) -> bool:
+        """Whether its case has done too much harm to be run unasked."""
+        stayed_down = finding.stayed_down and self.takedowns < math.inf
+        return stayed_down or finding.takedowns >= self.takedowns
+
 
 def wait_for(failure: Failure) -> Wait:
     return "short" if failure.symptom == "hang" else "usual"
+
+
+def avoid_of(finding: Finding, everywhere: bool = False) -> Avoid | None:
+    if finding.rule is None:
+        return None
+    fatal = finding.case.failure.symptom not in SILENT
+    costly = fatal or finding.rule.after  # To meet again through another op.
+    return Avoid(finding.id, finding.rule, fatal, None if everywhere or costly else finding.ops)
 
 
 def careful(program: Program, **options: object) -> Request:
@@ -78,15 +81,15 @@ def careful(program: Program, **options: object) -> Request:
 class Trial:
     def __init__(
         self,
-        runner: Runner,
-        culprit: Culprit,
+        runner: Runs,
+        case: Case,
         budget: Budget,
         avoid: tuple[Avoid, ...] = (),
         on_other: OnOther = lambda *_: None,
     ) -> None:
-        """`on_other` hears of failures that are not the culprit's."""
-        self.runner, self.culprit, self.avoid = runner, culprit, avoid
-        self.fresh = culprit.first_call
+        """`on_other` hears of failures that are not the case's."""
+        self.runner, self.case, self.avoid = runner, case, avoid
+        self.fresh = case.first_call or case.failure.phase == "idle"
         self.budget, self.on_other = budget, on_other
         self._deadline, self._hangs = time.monotonic() + budget.seconds, 0
 
@@ -100,25 +103,25 @@ class Trial:
             raise Spent
         if not self.runner.fits(program):
             return Outcome("out of memory")
-        tries = self.culprit.rate.tries_to_see(0.998)
-        judge = self.culprit.silent or validate
+        tries = self.case.rate.tries_to_explore(0.998)
+        judge = self.case.silent or validate
         seconds = self.budget.seconds / 6
         request = careful(
             program, tries=tries, seconds=seconds, judge=judge, focus=focus, avoid=self.avoid
         )
-        if not judge and self.culprit.failure.phase != "download":
+        if not judge and self.case.failure.phase != "download":
             request = replace(request, careful=False)
-        wait = wait_for(self.culprit.failure)
+        wait = wait_for(self.case.failure)
         outcome = self.runner.run(request, fresh=self.fresh or program.has_loop(), wait=wait)
         if outcome.verdict == "avoided" and outcome.retire:
             outcome = self.runner.run(request, wait=wait)
         if outcome.failure:
             self._hangs += outcome.failure.symptom == "hang"
-            if not self.culprit.matches(outcome.failure):
+            if not self.case.matches(outcome.failure):
                 self.on_other(program, outcome.failure)
         if outcome.verdict == "passed" and outcome.tries < math.ceil(tries / 2):
             return Outcome("inconclusive")
         return outcome
 
     def fails(self, program: Program, focus: Focus | None = None, validate: bool = False) -> bool:
-        return self.culprit.matches(self.run(program, focus, validate).failure)
+        return self.case.matches(self.run(program, focus, validate).failure)

@@ -8,15 +8,23 @@ from typing import Any
 
 import torch
 
-from fuzzer.program.outcomes import Stack
-from fuzzer.program.switches import recordable
+from fuzzer.backends import backend_of
+from fuzzer.backends.switches import recordable
+from fuzzer.oracle.numerics import Numerics
+from fuzzer.program.stacks import Stack
+from fuzzer.runtime import recipes
 from fuzzer.worker.flags import read_flags
+
+_WIDE_TYPES = (torch.float64, torch.int64)
 
 
 class Device:
     def __init__(self, name: str | None) -> None:
         self.automatic = name is None
         self.name = name or _accelerator()
+        backend = backend_of(Stack(self.name))
+        self._wait, self._scope = backend.wait, {"torch": torch}
+        exec(backend.opening, self._scope)
         self.torch = torch.device(self.name)
         self.type = self.torch.type
         self.is_host = self.type == "cpu"
@@ -24,13 +32,30 @@ class Device:
         with warnings.catch_warnings():
             # torch explains a missing driver in a warning, and then raises something vaguer.
             warnings.filterwarnings("error", "(CUDA|XPU) initialization")
-            torch.zeros(1).to(self.torch).cpu()  # Transfers need no kernel, which may be missing.
+            self.round_trip()
         if self.torch.index is not None:
             self._optional("set_device", self.torch)
-        self.flags = read_flags()
+        self.opaque = not recipes.has_strides(self.torch)
+        self.stack = self._describe()
+        self.numerics = Numerics.of(self.stack, self._narrowed() if self.opaque else {})
+
+    def round_trip(self) -> None:
+        """The least that a live context can do. It needs no kernel, which may be missing."""
+        torch.zeros(1).to(self.torch).cpu()
 
     def synchronize(self) -> None:
-        self._optional("synchronize")
+        if self._wait:
+            exec(self._wait, self._scope)
+        else:
+            self._optional("synchronize")
+
+    def can_allocate(self, size: int) -> bool:
+        try:
+            torch.empty(size, dtype=torch.uint8, device=self.torch)
+            self.empty_cache()
+        except Exception:
+            return False
+        return True
 
     def empty_cache(self) -> None:
         self._optional("empty_cache")
@@ -41,31 +66,34 @@ class Device:
         self._fact("reset_peak_memory_stats")
         return int(peak or 0)
 
-    def allows_tf32(self, kind: str | None) -> bool:
-        flag = {"matmul": "cuda.matmul.allow_tf32", "conv": "cudnn.allow_tf32"}.get(kind or "")
-        if flag and self.type == "xpu":
-            return self.flags.get("mkldnn.allow_tf32", False)
-        if flag is None or self.type != "cuda":
-            return False
-        # Convolutions fall back on matrix products.
-        return self.flags.get(flag, False) or self.flags.get("cuda.matmul.allow_tf32", False)
+    def _narrowed(self) -> dict[torch.dtype, torch.dtype]:
+        """Some backends keep 64-bit types in 32 bits, by design."""
+        kept = {}
+        for dtype in _WIDE_TYPES:
+            with contextlib.suppress(Exception):
+                kept[dtype] = torch.zeros(1, dtype=dtype).to(self.torch).dtype
+        return {dtype: other for dtype, other in kept.items() if other != dtype}
 
-    def stack(self) -> Stack:
+    def _describe(self) -> Stack:
         versions = {"torch": str(torch.__version__), "python": platform.python_version()}
         for runtime in "cuda", "hip", "xpu":
             if version := getattr(torch.version, runtime, None):
                 versions[runtime] = str(version)
         versions["system"] = f"{platform.system()} {platform.release()} {platform.machine()}"
+        properties = self._fact("get_device_properties", self.torch)
+        if driver := getattr(properties, "driver_version", None):
+            versions["driver"] = str(driver)
         return Stack(
             device=self.name,
             name=str(self._model() or self.type.upper()),
             architecture=self._architecture(),
             versions=versions,
             switches=recordable(os.environ),
-            flags=self.flags,
+            flags=read_flags(),
             device_count=self._fact("device_count") or 1,
             free_memory=self.free_memory(),
             automatic_cpu=self.automatic and self.is_host,
+            opaque=self.opaque,
         )
 
     def _optional(self, function: str, *args: object) -> Any:
@@ -99,7 +127,7 @@ class Device:
         elif hasattr(properties, "major"):
             name = f"sm_{properties.major}{properties.minor}"
         else:
-            name = getattr(properties, "driver_version", "")
+            name = ""
         wave = getattr(properties, "warp_size", None)
         return f"{name}, wave size {wave}" if wave else str(name)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from fuzzer import platforms
 from fuzzer.program.codec import unpack
-from fuzzer.program.outcomes import WorkerSettings
 from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import WorkerSettings
 
 
 def main(connection: Any, packed_settings: bytes, progress_path: str, output_path: str) -> None:

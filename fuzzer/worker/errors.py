@@ -1,6 +1,9 @@
 """Decides whether an exception on the device is a finding."""
 
-from collections.abc import Callable
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,21 +17,73 @@ from fuzzer.program.steps import Call, Program, Step
 from fuzzer.worker.device import Device
 
 _BASIC_ELEMENTS = 2**14  # Above this, a refusal may be a documented size limit.
+_SPARE_BYTES = 2**29  # More than a library takes to start, and than any small case needs.
+
+
+class Invalid(Exception):
+    """The CPU refuses the step too."""
+
+
+@contextlib.contextmanager
+def invalid_if_refused() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Invalid(text_of(error)) from None
+
+
+def text_of(error: Exception) -> str:
+    name = "" if isinstance(error, Invalid) else f"{type(error).__name__}: "
+    return f"{name}{error}".strip()[:2000]
+
+
+def place_of(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{Path(frame.filename).name}:{frame.lineno}"
+
+
+def survives(device: Device, failure: Failure) -> bool:
+    """Whether the context still works after an error."""
+    try:
+        if messages.meaning(failure.message)[0] == "out of memory":
+            device.empty_cache()
+        device.round_trip()
+    except Exception:
+        return False
+    return True
+
+
+def judge_own(error: Exception, failure: Failure) -> Failure | Verdict:
+    """For an exception in our work on the host."""
+    meaning = messages.meaning(failure.message)[0]
+    if meaning == "device fault":  # It surfaced late, as we read a tensor's values.
+        return replace(failure, phase="synchronize")
+    if meaning in ("out of memory", "unsupported"):
+        return meaning
+    return "invalid" if isinstance(error, Invalid) else "fuzzer error"
 
 
 def judge(
-    failure: Failure, program: Program, step: Step, is_valid: Callable[[], bool]
+    failure: Failure, program: Program, device: Device, alive: bool, is_valid: Callable[[], bool]
 ) -> Failure | Verdict:
-    """The failure with its cause, or why it is none."""
+    """The failure with its cause, or why it is none. The device's excuses are put to the test."""
     meaning, saying = messages.meaning(failure.message)
-    if meaning == "out of memory":
-        return "out of memory"
-    if failure.phase == "reference":
-        return "unsupported" if meaning == "unsupported" else "invalid"
     if meaning == "missing binary":
         return replace(failure, cause=saying)
+    if meaning == "out of memory":
+        if not program.is_small():
+            return "out of memory"
+        if alive and device.can_allocate(_SPARE_BYTES):
+            note = f"Yet the case is small, and {_SPARE_BYTES >> 20} MiB could be allocated."
+            cause = f"says {saying}, with memory to spare"
+            return replace(failure, message=f"{failure.message}\n{note}", cause=cause)
+        return "out of memory"
+    if meaning in ("unsupported", "layout") and not alive:
+        return replace(
+            failure, message=f"{failure.message}\nAfter it, nothing works in the process."
+        )
     if meaning == "unsupported":
-        excused = failure.backward or not _is_basic(program, step)
+        excused = failure.backward or not _is_basic(program, program.step(failure.step))
         return "unsupported" if excused else replace(failure, cause=failure.way())
     return "invalid" if meaning == "layout" or (meaning is None and not is_valid()) else failure
 
@@ -57,13 +112,4 @@ def cpu_accepts(
             reference.at_working_precision()
     except Exception as error:
         return messages.meaning(f"{type(error).__name__}: {error}")[0] == "unsupported"
-    return True
-
-
-def releases_memory(device: Device) -> bool:
-    """Some stacks stay broken after running out of memory."""
-    try:
-        device.empty_cache()
-    except Exception:
-        return False
     return True

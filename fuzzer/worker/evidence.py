@@ -10,7 +10,6 @@ from torch import Tensor
 from fuzzer.program.outcomes import SavedTensor
 
 MOST_ELEMENTS = 50_000
-_PICTURE = 32, 96
 
 
 def saved(tensors: Mapping[str, Tensor]) -> dict[str, SavedTensor]:
@@ -20,15 +19,6 @@ def saved(tensors: Mapping[str, Tensor]) -> dict[str, SavedTensor]:
         name: SavedTensor(str(t.dtype).removeprefix("torch."), tuple(t.shape), t.flatten().tolist())
         for name, t in tensors.items()
     }
-
-
-def picture(wrong: Tensor) -> tuple[str, ...]:
-    """The last axis across and all others down, with `#` wherever a cell holds a wrong element."""
-    grid = wrong.reshape(-1, wrong.shape[-1] if wrong.dim() else 1)
-    for axis, most in enumerate(_PICTURE):
-        parts = grid.tensor_split(min(most, grid.shape[axis]), axis)
-        grid = torch.stack([part.any(axis) for part in parts], axis)
-    return tuple("".join("#" if cell else "." for cell in row) for row in grid.tolist())
 
 
 @contextlib.contextmanager

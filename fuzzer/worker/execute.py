@@ -1,17 +1,19 @@
 """Runs one program on the device, and judges each step on the inputs that it really had."""
 
 import math
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from fuzzer import platforms
 from fuzzer.ops import calls
-from fuzzer.oracle import checksum
+from fuzzer.oracle import checksum, mismatches
 from fuzzer.oracle import judge as oracle
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.layouts import PLAIN
@@ -21,14 +23,15 @@ from fuzzer.program.outcomes import (
     Mismatch,
     Outcome,
     Phase,
-    Request,
     Symptom,
     Verdict,
     failing_op,
 )
 from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Request
 from fuzzer.program.sizes import shape_of, value_of
 from fuzzer.program.steps import (
+    PAUSE_SECONDS,
     Action,
     Call,
     Input,
@@ -39,7 +42,7 @@ from fuzzer.program.steps import (
 from fuzzer.runtime import recipes
 from fuzzer.worker import errors, evidence, transfers
 from fuzzer.worker.device import Device
-from fuzzer.worker.memory import Memory
+from fuzzer.worker.memory import StorageMemory, ValueMemory
 from fuzzer.worker.watch import Avoided, Watch
 
 
@@ -49,11 +52,17 @@ class _Failed(Exception):
 
 
 class Execution:
+    """Only calls of the device run in its phases, so that our own mistakes are never its faults."""
+
     def __init__(self, request: Request, device: Device, watch: Watch, progress: Progress) -> None:
         self._request, self._program = request, request.program
         self._device, self._watch, self._progress = device, watch, progress
         self._transfers = transfers.Transfers(device, watch, progress)
-        self._memory = Memory(self._transfers.download)
+        self._memory = (
+            ValueMemory(self._transfers, has_aliases=len(self._program.calls()) > 1)
+            if device.opaque
+            else StorageMemory(self._transfers)
+        )
         self._checked: list[Checked] = []
         self._made: dict[str, Tensor] = {}
         self._shown: dict[str, Tensor] = {}  # What a mismatch was between.
@@ -63,6 +72,7 @@ class Execution:
         self._used = {ref.name for call in self._program.calls() for ref in call.operands()}
 
     def run(self) -> Outcome:
+        self._progress.enter("reference")
         try:
             self._run_steps()
         except _Failed as failed:
@@ -79,11 +89,9 @@ class Execution:
         return Outcome("inconclusive" if doubtful else "passed", checked=tuple(self._checked))
 
     def _run_steps(self) -> None:
-        if self._program.dtype == "float64" and self._program.steps:
+        if self._program.steps:
             self._begin(self._program.steps[0])
-            self._progress.enter("upload")
-            # Many GPUs lack it. Learn that here, and not halfway through a backward pass.
-            torch.zeros(1, dtype=torch.float64).to(self._device.torch)
+            self._check_dtype()
         for count, steps in self._program.segments():
             for _ in range(value_of(count, self._program.sizes)):
                 for step in steps:
@@ -101,6 +109,14 @@ class Execution:
         if len(self._program.calls()) > 1 or self._program.deferred or self._bystanders():
             self._check_unchanged(self._memory.refs())
 
+    def _check_dtype(self) -> None:
+        dtype = getattr(torch, self._program.dtype)
+        if kept := self._device.numerics.narrowed.get(dtype):
+            raise NotImplementedError(f"this device keeps {dtype} as {kept}")
+        if dtype == torch.float64:  # Many GPUs lack it. Learn that here, not in a backward pass.
+            with self._progress.during("upload"):
+                torch.zeros(1, dtype=dtype).to(self._device.torch)
+
     def _bystanders(self) -> bool:
         return any(step.name not in self._used for step in self._program.inputs())
 
@@ -109,41 +125,48 @@ class Execution:
         self._progress.step, self._progress.backward = step.name, False
 
     def _synchronize(self) -> None:
-        self._progress.enter("synchronize")
-        self._device.synchronize()
+        """Where tensors are read by value, that is the wait, as it is in people's programs."""
+        if not self._device.opaque:
+            with self._progress.during("synchronize"):
+                self._device.synchronize()
 
     def _upload(self, step: Input) -> None:
         self._progress.enter("reference")
         if step.name not in self._made:  # A loop makes each input once.
             shape = shape_of(step.shape, self._program.sizes)
             dtype = getattr(torch, step.dtype or self._program.dtype)
-            made = calls.make(step.values, step.layout, shape, dtype, self._program.sizes)
-            self._made[step.name] = (
-                transfers.pinned(made) if step.pinned and not self._device.is_host else made
-            )
+            with errors.invalid_if_refused():
+                made = calls.make(step.values, step.layout, shape, dtype, self._program.sizes)
+            if step.pinned and not self._device.is_host:
+                with self._progress.during("upload"):
+                    made = transfers.pinned(made)
+            self._made[step.name] = made
         host, plain = self._made[step.name], step.layout == PLAIN
         if step.on_host:
             self._memory.keep(step.name, [host])
-            self._memory.expect(host, recipes.storage(host).clone())
+            self._memory.expect(host, recipes.move(host, "cpu"))
             return
         tensor = self._transfers.upload(host, plain, step.non_blocking)
         self._memory.keep(step.name, [tensor])
-        self._memory.expect(tensor, recipes.storage(host))
+        self._memory.expect(tensor, host)
         if (self._request.careful or step.name not in self._used) and not self._program.deferred:
             self._synchronize()
             self._check_unchanged([Ref(step.name)])
 
     def _act(self, step: Action) -> None:
-        self._progress.enter("synchronize" if step.op == "synchronize" else "kernel")
-        if step.op == "synchronize":
-            self._device.synchronize()
-        elif step.op == "empty_cache":
-            self._device.empty_cache()
-        elif step.target:
-            self._memory.free(step.target.name)
-        else:
-            count = value_of(step.elements, self._program.sizes)
-            torch.full((count,), math.nan, device=self._device.torch)
+        phases: dict[str, Phase] = {"synchronize": "synchronize", "pause": "idle"}
+        with self._progress.during(phases.get(step.op, "kernel")):
+            if step.op == "synchronize":
+                self._device.synchronize()
+            elif step.op == "empty_cache":
+                self._device.empty_cache()
+            elif step.op == "pause":
+                time.sleep(PAUSE_SECONDS)
+            elif step.target:
+                self._memory.free(step.target.name)
+            elif not self._device.opaque:  # There it would never be computed.
+                count = value_of(step.elements, self._program.sizes)
+                torch.full((count,), math.nan, device=self._device.torch)
 
     def _call(self, call: Call) -> None:
         operands = {ref: self._memory[ref] for ref in call.operands()}
@@ -161,9 +184,10 @@ class Execution:
         self._check_unchanged(watched)
         self._judge(call, results)
         if call.backward and self._same_picks(results):
-            gradients = self._backward(call, leaves, results[0], binding)
+            gradients = self._backward(call, leaves, results[0])
             self._check_unchanged(watched)
-            self._judge(call, gradients)
+            missing = [place for place, gradient in enumerate(gradients) if gradient is None]
+            self._judge(call, calls.or_zeros(call, leaves, gradients), missing)
             self._memory.forget_unnamed()
 
     def _judge_later(self, call: Call, operands: calls.Operands, results: list[Tensor]) -> None:
@@ -180,15 +204,27 @@ class Execution:
         if (self._request.judge or indexes) and all(t.isfinite().all() for t in computed):
             self._reference = Reference(call, self._program, hosts, self._device.is_host)
             if not checksum.applies(self._reference):
-                self._reference.compute()
+                with errors.invalid_if_refused(), platforms.memory_limit(self._request.most_bytes):
+                    self._reference.compute()
+
+    def _arguments(self, call: Call, operands: calls.Operands) -> dict[str, Any]:
+        """As a rule sees them. An opaque device's tensors don't know their layouts."""
+        if self._device.opaque:
+            inputs = {ref: self._made[ref.name] for ref in operands if ref.name in self._made}
+            operands = {**operands, **inputs}
+        return calls.Binding.of(call, self._program, operands, self._device.torch, False).named()
 
     def _forward(self, call: Call, operands: calls.Operands) -> tuple[list[Tensor], calls.Binding]:
         function = calls.resolve(call.op)
         binding = calls.Binding.of(call, self._program, operands, self._device.torch, widen=False)
-        self._progress.enter("kernel")
+        named = self._arguments(call, operands) if self._device.opaque else binding.named()
+        # On the host, the device's own memory is the one to protect.
+        most_bytes = self._request.most_bytes * self._device.is_host
         with (
+            self._progress.during("kernel"),
+            platforms.memory_limit(most_bytes),
             calls.modes(call, self._device.type),
-            self._watch.call(call.op, binding.named(), False),
+            self._watch.call(call.op, named, False),
         ):
             if call.tiles:
                 results = binding.run_tiled(function, value_of(call.tiles, self._program.sizes))
@@ -202,46 +238,58 @@ class Execution:
         reference = self._reference
         if reference is None or not reference.op.picks:
             return True
-        return torch.equal(self._memory.host(results[-1]), reference.expected[-1])
+        picks = self._memory.host(results[-1])
+        return torch.equal(picks, reference.expected[-1].to(picks.dtype))
 
     def _backward(
-        self, call: Call, leaves: calls.Operands, result: Tensor, binding: calls.Binding
-    ) -> list[Tensor]:
+        self, call: Call, leaves: calls.Operands, result: Tensor
+    ) -> Sequence[Tensor | None]:
         assert call.backward
         self._progress.backward = True
         self._progress.enter("reference")
         values, layout = call.backward.values, call.backward.layout
-        host = calls.make(values, layout, tuple(result.shape), result.dtype, self._program.sizes)
-        if self._reference:
-            self._reference.differentiate(host)
+        with errors.invalid_if_refused():
+            host = calls.make(
+                values, layout, tuple(result.shape), result.dtype, self._program.sizes
+            )
+            if self._reference:
+                self._reference.differentiate(host)
         gradient = self._transfers.upload(host, layout == PLAIN)
-        self._progress.enter("backward")
-        named = binding.named()
+        named = self._arguments(call, leaves)
+        given = calls.Binding.of(call, self._program, leaves, calls.HOST, False).named()
         named |= {
-            f"{k}.requires_grad": t.requires_grad for k, t in named.items() if torch.is_tensor(t)
+            f"{k}.requires_grad": t.requires_grad for k, t in given.items() if torch.is_tensor(t)
         }
-        with self._watch.call(call.op, named | {"gradient": gradient}, True):
-            found = calls.gradients(call, leaves, result, gradient)
+        named["gradient"] = host if self._device.opaque else gradient
+        with self._progress.during("backward"), self._watch.call(call.op, named, True):
+            found = calls.given_gradients(call, leaves, result, gradient)
         self._synchronize()
         return found
 
-    def _judge(self, call: Call, results: list[Tensor]) -> None:
+    def _judge(self, call: Call, results: list[Tensor], missing: Sequence[int] = ()) -> None:
+        """`missing`: the gradients that never came, which zeros stand in for."""
+        claimed = [tensor.shape for tensor in results]
         got = [self._memory.host(tensor) for tensor in results]
         self._progress.enter("reference")
         if self._reference is None or not self._request.judge:
             self._count("unjudged")
             return
+        for place, shape in enumerate(claimed):
+            if shape != got[place].shape:
+                self._fail("wrong", mismatches.wrong_shape(place, shape, got[place].shape))
         nan_defined = any(
             isinstance(step := self._program.step(ref.name), Input)
             and step.values.kind == "nonfinite"
             for ref in call.operands()
         )
-        judgement = oracle.judge(got, self._reference, self._device, nan_defined)
+        judgement = oracle.judge(got, self._reference, self._device.numerics, nan_defined)
         if not isinstance(judgement, Mismatch):
             self._count(
                 judgement, max(t.numel() for t in (*got, *self._reference.operands.values()))
             )
             return
+        if judgement.result in missing:
+            self._fail("wrong", replace(judgement, got="no gradient", kind="missing"))
         self._shown = {ref.name: tensor for ref, tensor in self._reference.operands.items()}
         if self._reference.gradient is not None:
             self._shown["gradient"] = self._reference.gradient
@@ -256,15 +304,15 @@ class Execution:
 
     def _check_unchanged(self, refs: list[Ref]) -> None:
         wanted = self._request.judge or self._request.careful
-        if not wanted or (changed := self._memory.changed(refs)) is None:
+        if not wanted or (change := self._memory.changed(refs)) is None:
             return
-        ref, now, wrong = changed
-        mismatch = oracle.describe(0, now, self._memory.flat(self._memory[ref]), wrong)
-        self._shown = {"got": now, "expected": self._memory.flat(self._memory[ref])}
-        flat = recipes.storage(self._memory[ref])
-        in_transit = self._transfers.spoilt(flat, now, mismatch.worst)
-        symptom: Symptom = "wrong" if in_transit or ref.name == self._step.name else "overwrite"
-        self._fail(symptom, replace(mismatch, victim=ref), flat if in_transit else None)
+        mismatch = mismatches.describe(0, change.now, change.expected, change.wrong)
+        self._shown = {"got": change.now, "expected": change.expected}
+        flat = None if self._device.opaque else recipes.storage(self._memory[change.ref])
+        in_transit = flat is not None and self._transfers.spoilt(flat, change.now, mismatch.worst)
+        is_own = in_transit or change.ref.name == self._step.name
+        mismatch = replace(mismatch, victim=change.ref)
+        self._fail("wrong" if is_own else "overwrite", mismatch, flat if in_transit else None)
 
     def _fail(
         self, symptom: Symptom, mismatch: Mismatch, in_transit: Tensor | None = None
@@ -305,24 +353,30 @@ class Execution:
         )
 
     def _raised(self, error: Exception) -> Outcome:
-        text = f"{type(error).__name__}: {error}".strip()[:2000]
-        failure = self._failure("error", text)
-        judged = errors.judge(failure, self._program, self._step, self._cpu_accepts)
+        span = self._progress.entered, time.perf_counter()
+        failure = self._failure("error", errors.text_of(error))
+        judged: Failure | Verdict
+        if failure.phase == "reference":
+            judged, alive = errors.judge_own(error, failure), True
+        else:
+            self._progress.enter("synchronize")
+            alive = errors.survives(self._device, failure)
+            judged = errors.judge(failure, self._program, self._device, alive, self._cpu_accepts)
         if isinstance(judged, Failure):
             traceback.print_exc(limit=-3)
-            return self._ended("failed", failure=judged)
-        broken = judged == "out of memory" and not errors.releases_memory(self._device)
-        return replace(self._ended(judged, text.partition("\n")[0][:200]), retire=broken)
+            return replace(self._ended("failed", failure=judged), span=span)
+        reason = failure.message.partition("\n")[0][:200]
+        if judged == "fuzzer error":
+            reason += f", at {errors.place_of(error)}"
+        return replace(self._ended(judged, reason), retire=not alive)
 
     def _cpu_accepts(self) -> bool:
-        call, phase = self._step, self._progress.phase
+        call = self._step
         if not isinstance(call, Call):
             return True
         try:
             hosts = {ref: self._memory.host(self._memory[ref]) for ref in call.operands()}
         except Exception:  # The device is too broken to give them back.
             return True
-        self._progress.enter("reference")
-        accepts = errors.cpu_accepts(call, self._program, hosts, self._reference)
-        self._progress.enter(phase)
-        return accepts
+        with self._progress.during("reference"):
+            return errors.cpu_accepts(call, self._program, hosts, self._reference)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fuzzer.program.switches import FLAGS
+from fuzzer.program.flags import FLAGS
 
 
 def _owner(flag: str) -> tuple[Any, str]:

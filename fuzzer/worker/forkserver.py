@@ -1,7 +1,9 @@
 """What the forkserver loads. Imports only: an op or a device query would poison every fork."""
 
+import contextlib
 import gc
 import importlib
+import os
 import warnings
 
 from fuzzer import platforms
@@ -11,4 +13,7 @@ warnings.filterwarnings("ignore", "Failed to initialize NumPy")
 # The last two are what torch imports lazily in a first backward pass or attention call.
 for _name in "fuzzer.worker.serve", "torch.fx.experimental.symbolic_shapes", "torch.nn.attention":
     importlib.import_module(_name)
+for _name in os.environ.get("FUZZER_PRELOAD", "").split():
+    with contextlib.suppress(Exception):  # A worker will say why.
+        importlib.import_module(_name)
 gc.freeze()  # Or each worker's first collection copies every page.

@@ -1,25 +1,25 @@
-"""A program's live tensors, with a host copy of what each one's storage should hold.
+"""A program's live tensors, with a host copy of what each should hold."""
 
-Storages come back flat, and views are rebuilt on the host. Otherwise a faulty strided download
-would frame the op before it.
-"""
-
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fuzzer.program.steps import Ref
+from fuzzer.runtime import recipes
+from fuzzer.runtime.recipes import viewed_like
+from fuzzer.worker.transfers import Transfers
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def viewed_like(flat: Tensor, tensor: Tensor) -> Tensor:
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+class Change(NamedTuple):
+    ref: Ref
+    now: Tensor
+    expected: Tensor
+    wrong: Tensor
 
 
 def differences(got: Tensor, expected: Tensor) -> Tensor | None:
@@ -32,11 +32,11 @@ def differences(got: Tensor, expected: Tensor) -> Tensor | None:
     return differs if differs.any() else None
 
 
-class Memory:
-    def __init__(self, download: Callable[[Tensor], Tensor]) -> None:
-        self._download = download
+class Memory(ABC):
+    def __init__(self, transfers: Transfers) -> None:
+        self._transfers = transfers
         self._tensors: dict[str, list[Tensor]] = {}
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # The owner keeps its address taken.
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # The owner keeps its key taken.
 
     def __getitem__(self, ref: Ref) -> Tensor:
         return self._tensors[ref.name][ref.index]
@@ -46,7 +46,7 @@ class Memory:
 
     def keep(self, name: str, tensors: list[Tensor]) -> None:
         replaces = name in self._tensors
-        self._tensors[name] = [tensor.detach() for tensor in tensors]
+        self._tensors[name] = list(map(_without_graph, tensors))
         if replaces:
             self.forget_unnamed()
 
@@ -55,35 +55,103 @@ class Memory:
         self.forget_unnamed()
 
     def forget_unnamed(self) -> None:
-        live = {_address(tensor) for found in self._tensors.values() for tensor in found}
+        live = {self._key(tensor) for found in self._tensors.values() for tensor in found}
         self._copies = {key: pair for key, pair in self._copies.items() if key in live}
 
-    def expect(self, tensor: Tensor, flat: Tensor) -> None:
-        self._copies[_address(tensor)] = tensor.detach(), flat
+    def changed(self, refs: Iterable[Ref]) -> Change | None:
+        """The first tensor that does not hold what it should."""
+        by_key = {self._key(self[ref]): ref for ref in reversed(list(refs)) if self[ref].numel()}
+        for key, ref in by_key.items():
+            if key in self._copies:
+                now, expected = self._comparable(self[ref], self._copies[key][1])
+                if (wrong := differences(now, expected)) is not None:
+                    return Change(ref, now, expected, wrong)
+        return None
 
-    def flat(self, tensor: Tensor) -> Tensor:
-        if _address(tensor) not in self._copies:
-            self.expect(tensor, self._download(tensor))
-        return self._copies[_address(tensor)][1]
+    def _note(self, tensor: Tensor, copy: Tensor) -> None:
+        self._copies[self._key(tensor)] = tensor, copy
+
+    @abstractmethod
+    def expect(self, tensor: Tensor, host: Tensor) -> None:
+        """It was made from this host tensor."""
+
+    @abstractmethod
+    def host(self, tensor: Tensor) -> Tensor:
+        """What it held when it was made, or was last written on purpose."""
+
+    @abstractmethod
+    def accept_write(self, tensor: Tensor) -> None: ...
+
+    @abstractmethod
+    def _key(self, tensor: Tensor) -> int: ...
+
+    @abstractmethod
+    def _comparable(self, tensor: Tensor, copy: Tensor) -> tuple[Tensor, Tensor]:
+        """What it holds now and what it should, both flat."""
+
+
+class StorageMemory(Memory):
+    """Storages come back flat, and views are rebuilt on the host.
+
+    So writes into a view's gaps show, and a faulty strided download can't frame the op before it.
+    """
+
+    def expect(self, tensor: Tensor, host: Tensor) -> None:
+        self._note(tensor, recipes.storage(host))
 
     def host(self, tensor: Tensor) -> Tensor:
         if not tensor.numel():
             return torch.empty(tensor.shape, dtype=tensor.dtype)
-        return viewed_like(self.flat(tensor), tensor)
+        return viewed_like(self._flat(tensor), tensor)
 
     def accept_write(self, tensor: Tensor) -> None:
         """Expect the new values inside this view, and still the old ones around it."""
         if tensor.numel():
-            flat = self.flat(tensor).clone()
-            viewed_like(flat, tensor).copy_(viewed_like(self._download(tensor), tensor))
-            self.expect(tensor, flat)
+            flat = self._flat(tensor).clone()
+            viewed_like(flat, tensor).copy_(viewed_like(self._transfers.download(tensor), tensor))
+            self._note(tensor, flat)
 
-    def changed(self, refs: Iterable[Ref]) -> tuple[Ref, Tensor, Tensor] | None:
-        """The first tensor whose storage is not as expected, with what it holds and where."""
-        by_storage = {_address(self[ref]): ref for ref in reversed(list(refs)) if self[ref].numel()}
-        for address, ref in by_storage.items():
-            if address in self._copies:
-                now = self._download(self[ref])
-                if (wrong := differences(now, self._copies[address][1])) is not None:
-                    return ref, now, wrong
-        return None
+    def _flat(self, tensor: Tensor) -> Tensor:
+        if self._key(tensor) not in self._copies:
+            self._note(_without_graph(tensor), self._transfers.download(tensor))
+        return self._copies[self._key(tensor)][1]
+
+    def _key(self, tensor: Tensor) -> int:
+        return tensor.untyped_storage().data_ptr()
+
+    def _comparable(self, tensor: Tensor, copy: Tensor) -> tuple[Tensor, Tensor]:
+        return self._transfers.download(tensor), copy
+
+
+class ValueMemory(Memory):
+    """For a device whose tensors have no address: each is read back by value."""
+
+    def __init__(self, transfers: Transfers, has_aliases: bool) -> None:
+        """`has_aliases`: one call's result, which may be a view, can be live at another's write."""
+        super().__init__(transfers)
+        self._has_aliases = has_aliases
+
+    def expect(self, tensor: Tensor, host: Tensor) -> None:
+        self._note(tensor, host)
+
+    def host(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._copies:
+            self._note(tensor, self._transfers.read(tensor))
+        return self._copies[id(tensor)][1]
+
+    def accept_write(self, tensor: Tensor) -> None:
+        if self._has_aliases:
+            self._copies.clear()
+        self._note(tensor, self._transfers.read(tensor))
+
+    def _key(self, tensor: Tensor) -> int:
+        return id(tensor)
+
+    def _comparable(self, tensor: Tensor, copy: Tensor) -> tuple[Tensor, Tensor]:
+        now = self._transfers.read(tensor)
+        return now.contiguous().view(-1), copy.to(now.dtype).contiguous().view(-1)
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    """On some backends a detached tensor no longer sees writes to the original."""
+    return tensor.detach() if tensor.requires_grad else tensor

@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from fuzzer.ops.custom import run_file
 from fuzzer.program.codec import pack, unpack
-from fuzzer.program.outcomes import Launch, Outcome, Refusal, Reply, Request, WorkerSettings
+from fuzzer.program.outcomes import Outcome
 from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Launch, Refusal, Reply, Request, WorkerSettings
+from fuzzer.worker import errors
 from fuzzer.worker.device import Device
 from fuzzer.worker.evidence import kernel_names
 from fuzzer.worker.execute import Execution
@@ -42,11 +44,11 @@ def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None
         doing = f"cannot open {settings.device or 'the GPU'}"
         progress.enter("open")
         device = Device(settings.device)
-        send(device.stack())
+        send(device.stack)
     except (Exception, SystemExit) as error:
         send(Refusal(f"{doing}: {type(error).__name__}: {error}", progress.phase == "open"))
         return
-    watch = Watch(device, report=lambda kernel: send(Launch(kernel)))
+    watch = Watch(device, progress, report=lambda kernel: send(Launch(kernel)))
     asked_at = time.monotonic()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -68,7 +70,12 @@ def _answer_each(
     outcomes = []
     for place, request in enumerate(requests):
         progress.request = place
-        outcomes.append(last := _answer(request, device, watch, progress))
+        try:
+            last = _answer(request, device, watch, progress)
+        except Exception as error:  # A death here would be taken for the device's.
+            reason = f"{errors.text_of(error)[:200]}, at {errors.place_of(error)}"
+            last = Outcome("fuzzer error", reason=reason, retire=True)
+        outcomes.append(last)
         progress.enter("idle")
         if last.failure or last.retire or last.verdict == "out of memory" or os.fstat(2).st_size:
             break

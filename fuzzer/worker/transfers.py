@@ -11,8 +11,8 @@ from fuzzer.program.progress import Progress
 from fuzzer.program.sizes import Size
 from fuzzer.program.steps import Input, Program, TypeName, plain_values
 from fuzzer.runtime import kernels, recipes
+from fuzzer.runtime.recipes import viewed_like
 from fuzzer.worker.device import Device
-from fuzzer.worker.memory import viewed_like
 from fuzzer.worker.watch import Watch
 
 
@@ -22,26 +22,34 @@ class Transfers:
 
     def download(self, tensor: Tensor) -> Tensor:
         """Its whole storage, flat."""
-        self._progress.enter("download")
-        flat = recipes.storage(tensor)
-        with self._watch.launch(*kernels.transfer(flat, HOST, flat.dtype, False), True):
-            host = flat.to(HOST, copy=True)
-        self._progress.enter("reference")
-        return host
+        with self._progress.during("download"):
+            flat = recipes.storage(tensor)
+            with self._watch.launch(*kernels.transfer(flat, HOST, flat.dtype, False), True):
+                return flat.to(HOST, copy=True)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """By value. This is how an opaque device is waited for: it may compute only when asked."""
+        with self._progress.during("synchronize"):
+            return tensor.detach().to(HOST, copy=True)
 
     def upload(self, host: Tensor, plain: bool, non_blocking: bool = False) -> Tensor:
-        source, device = host if plain else recipes.storage(host), self._device.torch
-        self._progress.enter("upload")
-        with self._watch.launch(*kernels.transfer(source, device, host.dtype, non_blocking), True):
-            moved = source.to(device, non_blocking=non_blocking, copy=True)
-        return moved if plain else viewed_like(moved, host)
+        device, opaque = self._device.torch, self._device.opaque
+        source = host if plain or opaque else recipes.storage(host)
+        with self._progress.during("upload"):
+            with self._watch.launch(
+                *kernels.transfer(source, device, host.dtype, non_blocking), True
+            ):
+                if opaque and not plain and host.numel():
+                    return recipes.sliced(host, device)
+                moved = source.to(device, non_blocking=non_blocking, copy=True)
+            return moved if source is host else viewed_like(moved, host)
 
     def spoilt(self, tensor: Tensor, host: Tensor, index: tuple[int, ...]) -> bool:
         """Whether a wrong element went wrong in its download. It is read again by another way."""
-        if tensor.device.type == "cpu":
+        if tensor.device.type == "cpu" or self._device.opaque:
             return False
-        self._progress.enter("download")
-        again, first = tensor.detach()[index].item(), host[index].item()
+        with self._progress.during("download"):
+            again, first = tensor.detach()[index].item(), host[index].item()
         return again != first and not (math.isnan(again) and math.isnan(first))
 
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fuzzer.program.outcomes import Avoid, Focus, Request
-from fuzzer.program.rules import CALLS, Kernel
+from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Avoid, Focus, Request
+from fuzzer.program.rules import CALLS, Features, Kernel
 from fuzzer.program.steps import Action, Step, label
 from fuzzer.runtime import kernels, recipes
-from fuzzer.runtime.features import features_of
+from fuzzer.runtime.features import downloaded, features_of
+from fuzzer.runtime.recipes import viewed_like
 from fuzzer.worker.device import Device
-from fuzzer.worker.memory import viewed_like
 
 
 class Avoided(Exception):
@@ -24,9 +25,11 @@ class Avoided(Exception):
 
 
 class Watch(kernels.Interceptor):
-    def __init__(self, device: Device, report: Callable[[Kernel], None]) -> None:
+    def __init__(
+        self, device: Device, progress: Progress, report: Callable[[Kernel], None]
+    ) -> None:
         super().__init__()
-        self._device, self._report = device, report
+        self._device, self._progress, self._report = device, progress, report
         self._avoid: dict[str, list[Avoid]] = {}
         self._watched_ops: set[str] | None = set()  # None: all.
         self._exposure: Counter[str] = Counter()  # Calls towards each cumulative fault.
@@ -64,7 +67,9 @@ class Watch(kernels.Interceptor):
         """Around a public call, or its backward pass."""
         self._backward = backward
         self._launches_in_step.clear()
-        if self._focus:
+        if self._device.opaque:  # Its compiler fuses what is launched, so an op is its unit.
+            inside = False
+        elif self._focus:
             inside = self._focused and self._focus.inside
         else:
             inside = self._watched_ops is None or op in self._watched_ops
@@ -78,30 +83,37 @@ class Watch(kernels.Interceptor):
     @contextlib.contextmanager
     def launch(self, name: str, named: dict[str, Any], by_oracle: bool = False) -> Iterator[None]:
         """Around one kernel. A silent fault's kernel still runs, lest it hide a fatal one."""
-        struck = self._steer(name, named)
-        if self._focused:
-            self._launches[name] += 1
-            features = features_of(named, values=not self._deferred and not by_oracle)
-            features[CALLS] = self._launches[name]
-            self._report(Kernel(name, features, self._backward, by_oracle))
+        struck = None
+        if self._focused or name in self._avoid:
+            with self._progress.during("reference"):
+                struck = self._steer(name, named)
+                if self._focused:
+                    self._launches[name] += 1
+                    features = self._features(named, not self._deferred and not by_oracle)
+                    features[CALLS] = self._launches[name]
+                    self._report(Kernel(name, features, self._backward, by_oracle))
         yield
-        if struck or (self._focused and not self._deferred):
+        if (struck or (self._focused and not self._deferred)) and not self._device.opaque:
             self._device.synchronize()
         if struck:
             raise Avoided(struck.finding)
+
+    def _features(self, named: dict[str, Any], values: bool) -> Features:
+        fetch = _by_value if self._device.opaque else downloaded
+        return features_of(named, fetch if values else None)
 
     def _steer(self, name: str, named: dict[str, Any]) -> Avoid | None:
         if name not in self._avoid:
             return None
         before = self._earlier_steps | self._actions_since[name]
-        features, struck = features_of(named, values=False), None
+        features, struck = self._features(named, values=False), None
         for avoid in self._avoid[name]:
             conditions = [c for c in avoid.rule.conditions if c.feature != CALLS]
             cheap = [c for c in conditions if not c.needs_values()]
             if not before.issuperset(avoid.rule.after) or not all(c.holds(features) for c in cheap):
                 continue
             if len(cheap) < len(conditions):
-                features = features_of(named, values=True)
+                features = self._features(named, values=True)
                 if not all(condition.holds(features) for condition in conditions):
                     continue
             if len(conditions) < len(avoid.rule.conditions):
@@ -137,6 +149,7 @@ class Watch(kernels.Interceptor):
             if not self._backward:
                 raise
             self._struck = avoided
+            self._progress.enter("backward")
             # Any result will do, and the CPU takes float32 where it lacks halves.
             if result is None:
                 result = _on_host(func, args, kwargs, self._device.torch, widen=True)
@@ -148,6 +161,10 @@ class Watch(kernels.Interceptor):
             return False
         self._launches_in_step[name] += 1
         return name != focus.only or focus.ordinal not in (None, self._launches_in_step[name] - 1)
+
+
+def _by_value(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu()
 
 
 def _on_host(

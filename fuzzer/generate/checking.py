@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fuzzer.generate import variants
@@ -10,8 +11,8 @@ from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import is_custom
 from fuzzer.ops.validate import validate
-from fuzzer.pool.runner import Runner
-from fuzzer.program.outcomes import Request
+from fuzzer.program.outcomes import Outcome
+from fuzzer.program.protocol import Request
 from fuzzer.program.steps import Program
 
 _BUDGETS = (2**6, 2**9, 2**12, 2**14, 2**17)
@@ -25,7 +26,7 @@ class Check:
     notes: set[str] = field(default_factory=set)
 
 
-def check(strategy: Strategy, runner: Runner, count: int = 30) -> Check:
+def check(strategy: Strategy, run: Callable[[Request], Outcome], count: int = 30) -> Check:
     found, rng = Check(), random.Random(0)
     try:
         templates = draw_templates(sequences(strategy, ()), count, 0)
@@ -42,7 +43,7 @@ def check(strategy: Strategy, runner: Runner, count: int = 30) -> Check:
         return found
     where, kinds = f"{strategy.file}:{strategy.build.__code__.co_firstlineno}", set()
     for program in found.programs:
-        outcome = runner.run(Request(program))
+        outcome = run(Request(program))
         found.verdicts[outcome.verdict] += 1
         refused_layout = "memory location" in outcome.reason or "view size" in outcome.reason
         kind = "".join(c for c in outcome.reason if c.isalpha())

@@ -1,38 +1,33 @@
 """From settings to open devices."""
 
 import os
-import tokenize
+from collections.abc import Callable
 from pathlib import Path
 
-from fuzzer import platforms
-from fuzzer.corpus.privacy import scrub_source
+from fuzzer import backends, platforms
+from fuzzer.backends.switches import portable
 from fuzzer.errors import UsageError
 from fuzzer.ops.custom import files_at
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.pool import Pool
-from fuzzer.program.outcomes import WorkerSettings
+from fuzzer.program.flags import changed_flags
+from fuzzer.program.protocol import WorkerSettings
+from fuzzer.program.stacks import Stack
 from fuzzer.render.workarounds import switches_in
 from fuzzer.settings import Settings, seconds
 
-_MOST_DEFAULT_WORKERS = 8  # Each holds a context, which takes hundreds of megabytes on a GPU.
 
-
-def setup_source(settings: Settings) -> str:
-    """The set-up file's text, fit to publish."""
+def check_setup(settings: Settings) -> None:
     if settings.setup is None:
-        return ""
+        return
     try:
-        with tokenize.open(settings.setup) as file:
-            source = file.read()
-        compile(source, settings.setup, "exec")
+        compile(Path(settings.setup).read_bytes(), settings.setup, "exec")
     except OSError as error:
         raise UsageError(
             f"cannot read the set-up file {settings.setup}: {error.strerror}"
         ) from None
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"the set-up file {settings.setup} is not Python: {error}") from None
-    lines = scrub_source(source).splitlines()
-    return "\n".join(line for line in lines if not line.startswith("from __future__"))
 
 
 def make_pool(
@@ -45,7 +40,8 @@ def make_pool(
 ) -> Pool:
     """`switches` and `flags` were recorded elsewhere. The caller's own variables win."""
     cores = platforms.usable_cores()
-    workers = settings.workers or max(min(cores // devices, _MOST_DEFAULT_WORKERS), 1)
+    most = backends.backend_of(Stack(device or "")).most_workers
+    workers = settings.workers or max(min(cores // devices, most), 1)
     module = Path(settings.workarounds).absolute() if settings.workarounds else None
     worker_settings = WorkerSettings(
         device=device,
@@ -68,10 +64,19 @@ def make_pool(
     )
 
 
-def device_names(launcher: Launcher, settings: Settings) -> list[str | None]:
+def pool_like(launcher: Launcher, settings: Settings, stack: Stack) -> Pool:
+    """With the device, switches and flags that a case was found with."""
+    device = settings.devices[0] if settings.devices else stack.device
+    flags = changed_flags(stack.flags)
+    return make_pool(launcher, settings, device, switches=portable(stack.switches), flags=flags)
+
+
+def device_names(
+    launcher: Launcher, settings: Settings, on_opening: Callable[[Pool], object] = lambda _: None
+) -> list[str | None]:
     if "all" not in settings.devices:
         return [*settings.devices] or [None]
-    pool = make_pool(launcher, settings, None)
+    on_opening(pool := make_pool(launcher, settings, None))
     pool.open().close()
     kind, count = pool.stack.device, pool.stack.device_count
     every = [f"{kind}:{index}" for index in range(count)] if count > 1 else [kind]

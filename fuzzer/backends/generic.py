@@ -1,0 +1,40 @@
+"""Any device that has no file of its own, and what torch says on every device."""
+
+from fuzzer.backends.backend import Backend
+
+BACKEND = Backend(
+    "generic",
+    sayings={
+        "device fault": ("The GPU device instance has been suspended",),  # DirectML.
+        "out of memory": (
+            "out of memory",
+            "not enough GPU video memory available",
+            "DefaultCPUAllocator",
+            "std::bad_alloc",
+            "MemoryError",
+        ),
+        "unsupported": (
+            "not implemented for",
+            "NotImplementedError",
+            "Could not run 'aten::",
+            "No available kernel",
+            "No viable backend",
+            "is not currently implemented for",
+            "not supported",
+            "doesn't support",
+            "does not support",
+            "unsupported autocast device_type",
+            "unexpected keyword argument",  # In an older torch.
+        ),
+        # Legal refusals that depend on strides, which the contiguous reference can't share.
+        "layout": (
+            "view size is not compatible",
+            "refers to a single memory location",
+            "refer to a single memory location",
+        ),
+        "cpu fallback": ("will fall back to run on the CPU",),
+    },
+    switches="PYTORCH_ALLOC_CONF TORCHDYNAMO_DISABLE",
+    worker_defaults={"THP_MEM_ALLOC_ENABLE": "1"},  # Large host tensors get several times cheaper.
+    borrows=("rocm", "zluda", "cuda"),  # It may be built on any of them.
+)

@@ -1,0 +1,74 @@
+"""What `fuzzer run` says at its end."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from fuzzer.cli import list_findings
+from fuzzer.corpus.finding import Finding
+from fuzzer.settings import Settings
+from fuzzer.supervisor.findings import Findings
+from fuzzer.supervisor.loop import Ending, Run
+
+
+def lines(run: Run, ending: Ending, settings: Settings) -> Iterator[str]:
+    status, tally = run.status, run.status.tally
+    where = " on " + "; ".join(map(str, status.stacks)) if status.stacks else ""
+    yield f"{ending.text[0].upper()}{ending.text[1:]}: {tally.cases:,} cases in {status.elapsed:.0f} s{where}."
+    if any(stack.automatic_cpu for stack in status.stacks):
+        yield "This torch is built for the CPU only. No GPU was tested."
+    yield f"Steps: {tally.summary()}."
+    own_errors = [reason for reason in tally.skips if reason.startswith("fuzzer error")]
+    for reason in dict.fromkeys([*dict(Counter(tally.skips).most_common(3)), *own_errors[:3]]):
+        yield f"  {tally.skips[reason]:,}x {reason}"
+    if run.plan.model:
+        yield from run.plan.model.summary()
+    for station in run.stations[:1]:
+        for strategy, error in station.schedule.broken.items():
+            yield f"The strategy {strategy.name} is broken, and was left out: {error}"
+    yield from _ops_left_out(run)
+    if run.keeper is None:
+        return
+    groups = {heading: found for heading, found in _groups(run.findings).items() if found}
+    for heading, found in groups.items():
+        yield f"\n{heading} ({len(found)}):"
+        yield from (f"  {line}" for line in list_findings.lines(found))
+    if run.keeper.unsaved:
+        yield f"\n{run.keeper.unsaved} of these could not be saved: the disk is full, or the corpus read-only."
+    yield f"\nThe report is {run.corpus.root / 'report.html'}"
+    if first := next((found[0] for found in groups.values() if not found[0].fixed_on), None):
+        yield f"Next: fuzzer show {shlex.quote(str(run.corpus.folder(first)))}"
+    elif not ending.exit_status:
+        corpus = f" --corpus {shlex.quote(settings.corpus)}" * (settings.corpus != "corpus")
+        yield f"No findings. Next, for a whole night: fuzzer run --duration 8h{corpus}"
+
+
+def _ops_left_out(run: Run) -> Iterator[str]:
+    if frozen := {op for station in run.stations for op in station.frozen_ops}:
+        yield (
+            f"Not tested, as they may freeze the machine: {', '.join(sorted(frozen))}. "
+            "To test them again, delete the suspected freeze's folder."
+        )
+    harmful = (one for station in run.stations for one in station.queue.harmful(run.findings))
+    if ops := {one.case.failure.op for one in harmful if one.rule is None}:
+        yield (
+            f"Left out from now on, as they took the device down: {', '.join(sorted(ops))}. "
+            "To test them again, pass --provoke."
+        )
+
+
+def _groups(findings: Findings) -> dict[str, list[Finding]]:
+    seen = findings.seen()
+    struck = {finding.id for finding in seen}
+    others = [one for one in findings.all("confirmed") if one.id not in struck]
+    passed = [one for one in others if one.id in findings.passed]
+    return {
+        "New or returned": [one for one in seen if findings.is_news(one)],
+        "Still there": [one for one in seen if not findings.is_news(one)],
+        "Fixed": [one for one in passed if one.fixed_on and one.id not in findings.was_fixed],
+        "Not confirmed": findings.all("unconfirmed", "pending", "suspected freeze"),
+        "Passing here, but not where they were found": [one for one in passed if not one.fixed_on],
+        "Not checked in this run": [
+            one for one in others if one.id not in findings.passed and not one.fixed_on
+        ],
+    }

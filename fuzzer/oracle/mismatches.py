@@ -1,0 +1,55 @@
+"""Describes how a result is wrong."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from fuzzer.program.outcomes import Mismatch
+
+_PICTURE = 32, 96
+
+
+def describe(
+    index: int, got: Tensor, expected: Tensor, wrong: Tensor, badness: Tensor | None = None
+) -> Mismatch:
+    position = int((wrong.to(torch.uint8) if badness is None else badness).argmax())
+    worst: tuple[int, ...] = ()
+    for size in reversed(wrong.shape):
+        position, place = divmod(position, size)
+        worst = (place, *worst)
+    lines = [wrong.movedim(a, 0).reshape(n, -1).any(1).nonzero() for a, n in enumerate(wrong.shape)]
+    return Mismatch(
+        result=index,
+        shape=tuple(wrong.shape),
+        wrong=int(wrong.sum()),
+        first=tuple(int(line[0]) for line in lines),
+        last=tuple(int(line[-1]) for line in lines),
+        worst=worst,
+        picture=picture(wrong),
+        got=f"{got[worst].item():.7g}",
+        expected=f"{expected[worst].item():.7g}",
+    )
+
+
+def wrong_shape(index: int, got: Sequence[int], expected: Sequence[int]) -> Mismatch:
+    shapes = f"shape {tuple(got)}", f"shape {tuple(expected)}"
+    return Mismatch(
+        index, tuple(got), math.prod(got), got=shapes[0], expected=shapes[1], kind="shape"
+    )
+
+
+def wrong_dtype(index: int, got: Tensor, expected: str) -> Mismatch:
+    found = Mismatch(index, tuple(got.shape), got.numel(), kind="dtype")
+    return replace(found, got=str(got.dtype), expected=expected)
+
+
+def picture(wrong: Tensor) -> tuple[str, ...]:
+    """The last axis across and all others down, with `#` wherever a cell holds a wrong element."""
+    grid = wrong.reshape(-1, wrong.shape[-1] if wrong.dim() else 1)
+    for axis, most in enumerate(_PICTURE):
+        parts = grid.tensor_split(min(most, grid.shape[axis]), axis)
+        grid = torch.stack([part.any(axis) for part in parts], axis)
+    return tuple("".join("#" if cell else "." for cell in row) for row in grid.tolist())

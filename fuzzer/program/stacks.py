@@ -1,0 +1,56 @@
+"""A device with its software and settings."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fuzzer.program.flags import changed_flags
+
+UNRECORDED = "unrecorded"  # The digest of a set-up file that format 1 knew of.
+
+
+class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
+    """What a worker found when it opened the device."""
+
+    device: str
+    name: str = ""
+    architecture: str = ""
+    versions: dict[str, str] = {}
+    switches: dict[str, str] = {}
+    flags: dict[str, bool] = {}
+    device_count: int = 1
+    free_memory: int | None = None
+    automatic_cpu: bool = False  # No device was named, and this build of torch has no other.
+    opaque: bool = False  # Its tensors have no address, and their strides are a fiction.
+    # These two may hold secrets, so only short digests are kept.
+    setup: str = ""  # Of the set-up file.
+    variables: str = ""  # Of those from --env that are not among `switches`.
+    with_workarounds: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name or self.device} ({self.device}), torch {self.versions.get('torch', '?')}"
+        )
+
+    @property
+    def type(self) -> str:
+        return self.device.partition(":")[0]
+
+    def brief(self) -> "Stack":
+        return replace(self, flags=changed_flags(self.flags), free_memory=None)
+
+    def identity(self) -> tuple[object, ...]:
+        """What stays the same when torch or the driver is updated."""
+        device = self.device.removesuffix(":0"), self.name, self.architecture
+        settings = sorted(self.switches.items()), sorted(changed_flags(self.flags).items())
+        return *device, *settings, self.variables, self.with_workarounds, self.setup
+
+    def is_same(self, other: "Stack") -> bool:
+        if UNRECORDED in (self.setup, other.setup) and self.setup and other.setup:
+            other = replace(other, setup=self.setup)
+        return self.identity() == other.identity()
+
+    def lacks(self, found_on: "Stack") -> str:
+        """The flag that a fault was found with, and that a case can't apply by itself."""
+        if found_on.setup and not self.setup:
+            return "--setup"
+        return "--env" if found_on.variables and not self.variables else ""

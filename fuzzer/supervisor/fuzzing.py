@@ -1,0 +1,115 @@
+"""The threads that keep one worker busy with new programs."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from fuzzer.corpus.finding import Key
+from fuzzer.generate.schedule import is_free
+from fuzzer.pool import kernel_log
+from fuzzer.pool.runner import Runner
+from fuzzer.program.cases import Case
+from fuzzer.program.outcomes import Outcome
+from fuzzer.program.protocol import Avoid, Request
+from fuzzer.program.rules import CALLS
+from fuzzer.program.steps import Program
+from fuzzer.supervisor.station import Station
+
+_VETERAN_FROM = 1200  # Seconds. In a run this long, one worker is never retired for its age.
+
+
+class Supervisor(Protocol):
+    """What a fuzzing thread asks of the loop."""
+
+    fuzzing: threading.Event
+    skipped: frozenset[str]
+
+    def journal(self, station: Station, thread: str, programs: Sequence[Program]) -> None: ...
+
+    def count(
+        self, station: Station, outcomes: Sequence[Outcome], given: Program | None
+    ) -> None: ...
+
+    def report(self, station: Station, case: Case, history: Sequence[Program]) -> Key:
+        """Returns once it is on disk. Triage leaves it alone until `release`."""
+
+    def release(self, station: Station, key: Key, kernel_log: str) -> None: ...
+
+
+class Fuzzer:
+    def __init__(self, loop: Supervisor, station: Station, number: int, duration: float) -> None:
+        self._loop, self._station, self._number = loop, station, number
+        self._pool, self._schedule = station.pool, station.schedule
+        self._stop = station.pool.launcher.stop
+        self._runner = Runner(station.pool, veteran=number == 0 and duration >= _VETERAN_FROM)
+
+    def run(self) -> None:
+        lends_core = 0 < self._number == self._pool.workers - 1
+        counted: list[Avoid] = []
+        with contextlib.closing(self._runner):
+            while not self._stop.is_set() and self._loop.fuzzing.is_set():
+                orders = self._station.orders
+                if self._pool.is_full():
+                    self._wait_for_memory()
+                elif orders.pause.everything or (lends_core and orders.lend_a_core):
+                    self._journal([])
+                    self._stop.wait(0.25)
+                else:
+                    if (cumulative := list(filter(_is_cumulative, orders.avoid))) != counted:
+                        counted = cumulative
+                        self._runner.close()  # Its calls so far went uncounted.
+                    self._run_batch(orders.avoid)
+            self._journal([])
+
+    def _journal(self, programs: Sequence[Program]) -> None:
+        self._loop.journal(self._station, str(self._number), programs)
+
+    def _wait_for_memory(self) -> None:
+        self._runner.close()
+        self._pool.waiting_for = "memory"
+        self._stop.wait(10)
+        self._runner.ready()
+
+    def _paused(self) -> frozenset[str]:
+        return self._station.orders.pause.ops | self._station.frozen_ops | self._loop.skipped
+
+    def _run_batch(self, avoid: tuple[Avoid, ...]) -> None:
+        batch = self._schedule.next_batch(self._pool.room(), paused := self._paused())
+        frozen = self._station.frozen_programs
+        programs = [one for one in batch.programs if is_free(one, paused) and one not in frozen]
+        if batch.strategy is None and programs and not self._runner.fits(programs[0]):
+            unfit = Outcome("out of memory", reason="it would not fit")
+            self._loop.count(self._station, [unfit], programs.pop())
+        if not programs:
+            self._schedule.charge(batch, batch.tier.longest / 10)
+            self._stop.wait(0.01)
+            return
+        self._journal(programs)
+        cost = programs[0].cost() if len(programs) == 1 else 2**batch.tier.high
+        retried = None
+        while programs:
+            self._runner.ready()
+            history, started = self._runner.history, time.monotonic()
+            outcomes = self._runner.run_some([Request(p, avoid=avoid) for p in programs], cost)
+            self._schedule.charge(batch, time.monotonic() - started, len(outcomes))
+            last, program = outcomes[-1], programs[len(outcomes) - 1]
+            programs = programs[len(outcomes) :]
+            self._loop.count(self._station, outcomes, program if batch.strategy is None else None)
+            if Runner.was_killed(last) and program is not retried:  # It may have done that itself.
+                programs.insert(0, retried := program)
+            elif last.failure:
+                self._report(Case(program, last.failure, self._pool.stack), list(history)[:-1])
+                if last.retire or not is_free(program, self._paused()):
+                    return  # Its variants would most likely fail the same way.
+
+    def _report(self, case: Case, history: Sequence[Program]) -> None:
+        key = self._loop.report(self._station, case, history)
+        self._runner.check_device()
+        is_drivers = not case.silent and case.stack.type != "cpu"
+        self._loop.release(self._station, key, kernel_log.recent() if is_drivers else "")
+
+
+def _is_cumulative(avoid: Avoid) -> bool:
+    return any(condition.feature == CALLS for condition in avoid.rule.conditions)

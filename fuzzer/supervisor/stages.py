@@ -1,0 +1,218 @@
+"""Does one stage of triage on one finding, and tells the loop what came of it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import structlog
+from msgspec.structs import replace
+
+from fuzzer.corpus.finding import Finding, new_finding, now
+from fuzzer.ops.custom import import_lines
+from fuzzer.pool.runner import Runner
+from fuzzer.pool.scripts import run_script
+from fuzzer.program.cases import Case
+from fuzzer.program.outcomes import Failure
+from fuzzer.program.protocol import Avoid
+from fuzzer.program.rules import CALLS
+from fuzzer.program.stacks import Stack
+from fuzzer.program.steps import Program
+from fuzzer.render import repro
+from fuzzer.rules import merging
+from fuzzer.supervisor import transitions
+from fuzzer.supervisor.keeper import Owner
+from fuzzer.supervisor.queue import Job, Stage
+from fuzzer.triage.confirm import Confirmation, NoFault
+from fuzzer.triage.explain import explain, retest
+from fuzzer.triage.locate import locate
+from fuzzer.triage.minimize import minimize
+from fuzzer.triage.replay import replay
+from fuzzer.triage.trial import MOST_TAKEDOWNS, Budget, Relatives, Spent, Trial, careful, wait_for
+from fuzzer.triage.workaround import search_for
+
+log = structlog.get_logger()
+_PERSISTENCE = 50_000, 60.0  # Tries and seconds. Real faults strike as rarely as once in 10,000.
+_MOST_OTHERS = 2  # Of one kind, from one job: its cases are all variations of one.
+
+
+@dataclass
+class Triage:
+    runner: Runner
+    owner: Owner
+    budget: Budget
+    relatives: Relatives
+    _others: Counter[tuple[object, ...]] = field(default_factory=Counter)
+
+    def do(self, job: Job, history: Sequence[Program] = ()) -> None:
+        self._others.clear()
+        self.runner.study(job.finding)
+        if self.budget.forbids(job.finding):
+            self.runner.takedowns = max(self.runner.takedowns, MOST_TAKEDOWNS)
+        stages: dict[Stage, Callable[[Finding], object]] = {
+            Stage.RECHECK: self._recheck,
+            Stage.EXPLAIN: self._explain,
+            Stage.RETEST: self._retest,
+            Stage.SCRIPT: self._run_script,
+            Stage.CONFIRM: partial(self._confirm, history=history),
+            Stage.WORK_AROUND: self._work_around,
+            Stage.IMPROVE: self._work_around,
+            Stage.REPEAT: self._repeat,
+        }
+        stages[job.stage](job.finding)
+
+    @property
+    def _stack(self) -> Stack:
+        return self.runner.pool.stack
+
+    def _on_other(self, program: Program, failure: Failure) -> None:
+        self._others[failure.signature()] += 1
+        if self._others[failure.signature()] <= _MOST_OTHERS:
+            seen = new_finding("pending", Case(program, failure, self._stack))
+            self.owner.apply(transitions.failed, seen)
+
+    def _avoid(self, but: Sequence[Finding | None] = ()) -> tuple[Avoid, ...]:
+        known = self.owner.findings.avoid(self._stack.device, self.budget, everywhere=True)
+        left_out = {finding.id for finding in but if finding}
+        return tuple(avoid for avoid in known if avoid.finding not in left_out)
+
+    def _trial(self, case: Case, avoid: tuple[Avoid, ...]) -> Trial:
+        return Trial(self.runner, case, self.budget, avoid, self._on_other)
+
+    def _recheck(self, finding: Finding) -> None:
+        """Steering around a stored fault would hide its fix, so see first whether it still strikes."""
+        replayed = replay(self.runner, finding.case)
+        if replayed.result == "still fails":
+            self.owner.apply(transitions.still_fails, finding.key, self._stack, now())
+            log.info("still there", finding=finding.id)
+        elif replayed.failure:
+            self._on_other(finding.case.program, replayed.failure)
+        elif replayed.result == "does not reproduce":
+            after = self.owner.apply(transitions.passed, finding.key, self._stack)
+            if not finding.fixed_on and after.by_key.get(finding.key, finding).fixed_on:
+                log.info("fixed", finding=finding.id)
+
+    def _confirm(self, suspect: Finding, history: Sequence[Program]) -> None:
+        if self._is_known(suspect, suspect.case):
+            return
+        if suspect.reproduced:
+            self._file(suspect, suspect.case)
+            return
+        confirmation = Confirmation(self.runner, suspect.case, self.budget, self._on_other)
+        avoid = self.owner.findings.avoid(self._stack.device, self.budget)
+        try:
+            case = confirmation.confirm(history, avoid)
+        except NoFault as why:
+            log.info(str(why), op=suspect.case.failure.op)
+            self.owner.apply(transitions.acquitted, suspect.key)
+            return
+        if case is None:
+            self.owner.apply(transitions.did_not_recur, suspect.key)
+            log.warning("unconfirmed", finding=suspect.id, what=suspect.title)
+            return
+        was = suspect.case.program, suspect.case.failure.step
+        if (case.program, case.failure.step) == was or not self._is_known(suspect, case):
+            self._file(suspect, case)
+
+    def _repeat(self, suspect: Finding) -> None:
+        if not self.runner.fits(suspect.case.program) or self._is_known(suspect, suspect.case):
+            return
+        confirmation = Confirmation(self.runner, suspect.case, self.budget, self._on_other)
+        with contextlib.suppress(Spent):
+            if case := confirmation.by_repeating(suspect.case.program, *_PERSISTENCE):
+                self._file(suspect, case)
+
+    def _is_known(self, suspect: Finding, case: Case) -> bool:
+        """Asks the known rules, which provokes nothing that they cover."""
+        findings, failure = self.owner.findings, case.failure
+        causes = (
+            one for one in findings.all("confirmed") if one.case.failure.cause == failure.cause
+        )
+        known = next(causes, None) if failure.cause else None
+        alike = {one.id for one in findings.all("confirmed") if failure.way() in one.case.all_ways}
+        avoid = tuple(_however_often(one) for one in self._avoid() if one.finding in alike)
+        if known is None and avoid and not suspect.takedowns:
+            request = careful(case.program, avoid=avoid, judge=False)
+            outcome = self.runner.run(request, wait=wait_for(failure))
+            if outcome.verdict == "avoided" and outcome.step == failure.step:
+                known = findings.confirmed(outcome.reason)
+        if known is None or (
+            known.id not in findings.old and merging.may_be_plainer(failure, known)
+        ):
+            return False
+        self.owner.apply(transitions.recognised, suspect.key, known.id)
+        return True
+
+    def _file(self, suspect: Finding, case: Case) -> None:
+        case = replace(case, failure=replace(case.failure, instead=None))
+        self.owner.apply(transitions.reproduced, suspect.key, case)
+        self.runner.studied = replace(suspect, case=case)
+        op = case.failure.op
+        relatives = [one for one in self.relatives(op) if one.calls()[0].op == op]
+        shrunk = minimize(lambda: self._trial(case, self._avoid()), relatives)
+        site = None if shrunk.failure.cause else locate(self._trial(shrunk, ()))
+        finding = replace(new_finding("confirmed", shrunk), site=site)
+        known = self.owner.findings.by_key.keys()
+        after = self.owner.apply(transitions.confirmed, suspect.key, finding)
+        if finding.key in after.by_key.keys() - known:
+            log.warning("finding", finding=finding.id, what=finding.title)
+
+    def _explain(self, finding: Finding) -> None:
+        assert finding.site
+        twin = merging.twin_of(finding, self.owner.findings.all("confirmed"))
+        trial = self._trial(finding.case, self._avoid(but=(finding, twin)))
+        found = explain(trial, finding.site, self.relatives(finding.case.failure.op))
+        self.owner.apply(transitions.explained, finding.key, found)
+        log.info("rule", finding=finding.id, rule=found.rule.text or "none fits")
+        known = self.owner.findings.all("confirmed")
+        after = self.owner.apply(transitions.merged, finding.key)
+        for gone in (one for one in known if one.key not in after.by_key):
+            log.info("merged into the same fault's finding", finding=gone.id)
+
+    def _retest(self, finding: Finding) -> None:
+        assert finding.site
+        trial = self._trial(finding.case, self._avoid(but=[finding]))
+        found = retest(trial, finding.site, self.relatives(finding.case.failure.op), finding.points)
+        self.owner.apply(transitions.explained, finding.key, found)
+
+    def _run_script(self, finding: Finding) -> None:
+        # Stored import lines may be a stranger's code.
+        imports = import_lines(call.op for call in finding.case.program.calls())
+        source = repro.render(replace(finding, imports=imports))
+        self.runner.announce(finding.case.program)
+        self.runner.close()
+        result = run_script(self.runner.pool, source, finding.case.failure)
+        self.owner.apply(transitions.amended, finding.key, script=result)
+        if result not in ("", "fails"):
+            log.warning(f"its repro.py {result}", finding=finding.id)
+
+    def _work_around(self, finding: Finding) -> None:
+        if not finding.workarounds_tried:
+            self._collect_evidence(finding)
+        others = [
+            one for one in self.owner.findings.seen(self._stack.device) if one.id != finding.id
+        ]
+        relatives = self.relatives(finding.case.failure.op)
+        search = search_for(self.runner, finding, others, others, relatives, self.budget)
+        found = search.find() if search else None
+        self.owner.apply(transitions.worked_around, finding.key, finding.rule, found)
+        if found and str(found) != str(finding.workaround):
+            log.info("workaround", finding=finding.id, workaround=str(found))
+
+    def _collect_evidence(self, finding: Finding) -> None:
+        """Only of a fault that the worker survives: a death loses the profiler's trace."""
+        case = finding.case
+        if case.silent and self.runner.fits(case.program):
+            request = careful(case.program, tries=case.rate.tries_to_see(0.999), evidence=True)
+            outcome = self.runner.run(request, fresh=True)
+            if case.matches(outcome.failure):
+                facts = {"tensors": outcome.tensors, "launched": outcome.launched}
+                self.owner.apply(transitions.amended, finding.key, **facts)
+            self.runner.close()  # The profiler stays attached to its process.
+
+
+def _however_often(avoid: Avoid) -> Avoid:
+    """A suspect comes without the calls before it, which a cumulative rule counts."""
+    conditions = tuple(one for one in avoid.rule.conditions if one.feature != CALLS)
+    return replace(avoid, rule=replace(avoid.rule, conditions=conditions))

@@ -1,0 +1,202 @@
+"""Every way in which the findings change. Each is a pure function, and none loses a failure.
+
+Triage works from a copy that may be out of date, so each takes a finding that is gone in its stride.
+"""
+
+from msgspec.structs import replace
+
+from fuzzer.corpus.finding import Finding, Key, Result, title
+from fuzzer.program.cases import Case
+from fuzzer.program.rules import Rule
+from fuzzer.program.stacks import Stack
+from fuzzer.program.workarounds import Workaround
+from fuzzer.rules import merging
+from fuzzer.supervisor.findings import Findings
+from fuzzer.triage.explain import Explanation
+
+
+def failed(findings: Findings, seen: Finding) -> Findings:
+    """`seen` is a new, pending finding."""
+    home = findings.home_of(seen.case)
+    if home is None:
+        home = _unique(findings, seen)
+    elif home.status == "confirmed":
+        return _struck(findings, _counted(home, seen), seen.case.stack)
+    else:
+        home = replace(_counted(home, seen), status="pending")
+    return findings.put(home).but(noticed=findings.noticed | {home.key})
+
+
+def amended(findings: Findings, key: Key, /, **facts: object) -> Findings:
+    """For what is learned of one finding, and changes no other."""
+    finding = findings.by_key.get(key)
+    return findings.put(replace(finding, **facts)) if finding else findings
+
+
+def reproduced(findings: Findings, key: Key, case: Case) -> Findings:
+    """It has recurred in a fresh worker, and now waits to be shrunk."""
+    facts = {"case": case, "title": title(case.failure), "reproduced": True, "status": "pending"}
+    return amended(findings, key, **facts).but(noticed=findings.noticed | {key})
+
+
+def did_not_recur(findings: Findings, key: Key) -> Findings:
+    return amended(findings, key, status="unconfirmed")
+
+
+def acquitted(findings: Findings, key: Key) -> Findings:
+    """It was shown not to be the device's fault."""
+    return findings.without(key)
+
+
+def recognised(findings: Findings, key: Key, name: str) -> Findings:
+    """It is inside the rule of the confirmed finding with this name."""
+    suspect, known = findings.by_key.get(key), findings.confirmed(name)
+    if suspect is None or known is None:
+        return findings
+    return _struck(findings.without(key), _counted(known, suspect), suspect.case.stack)
+
+
+def confirmed(findings: Findings, key: Key, shrunk: Finding) -> Findings:
+    """`shrunk` is a new, confirmed finding, which takes the suspect's place."""
+    if suspect := findings.by_key.get(key):
+        kept = "count", "first_seen", "takedowns", "stayed_down", "kernel_log", "original"
+        shrunk = replace(shrunk, **{name: getattr(suspect, name) for name in kept})
+    findings, stack = findings.without(key), shrunk.case.stack
+    twin = merging.twin_of(shrunk, findings.all("confirmed"))
+    if twin and not _is_plainer(findings, shrunk, twin):
+        return _struck(findings, _counted(twin, shrunk), stack)
+    return _struck(findings, _unique(findings, replace(shrunk, reproduced=True)), stack)
+
+
+def would_not_open(findings: Findings, seen: Finding) -> Findings:
+    """There is nothing to shrink, so `seen` is confirmed as it is."""
+    return confirmed(findings, Key(False, ""), seen)
+
+
+def explained(findings: Findings, key: Key, explanation: Explanation) -> Findings:
+    return amended(findings, key, rule=explanation.rule, points=explanation.points, retest=False)
+
+
+def merged(findings: Findings, key: Key) -> Findings:
+    """Folds it and its twins into the plainest of them. An earlier run's id never goes away."""
+    finding = findings.by_key.get(key)
+    while finding and (twin := merging.twin_of(finding, _may_merge(findings, finding))):
+        keeps_own = finding.id in findings.old or _is_plainer(findings, finding, twin)
+        kept, gone = (finding, twin) if keeps_own else (twin, finding)
+        finding = _counted(merging.refitted(kept, gone), gone)
+        struck = {(where, kept.id if name == gone.id else name) for where, name in findings.struck}
+        findings = findings.without(gone.key).put(finding).but(struck=frozenset(struck))
+    return findings
+
+
+def worked_around(
+    findings: Findings, key: Key, rule: Rule | None, found: Workaround | None
+) -> Findings:
+    """It was verified inside `rule`, which a merge may have changed since."""
+    finding = findings.by_key.get(key)
+    if not finding or not finding.rule or not rule or finding.rule.conditions != rule.conditions:
+        return findings
+    return amended(findings, key, workaround=found or finding.workaround, workarounds_tried=True)
+
+
+def still_fails(findings: Findings, key: Key, stack: Stack, when: str) -> Findings:
+    if (finding := findings.by_key.get(key)) is None:
+        return findings
+    return _struck(findings, replace(finding, count=finding.count + 1, last_seen=when), stack)
+
+
+def passed(findings: Findings, key: Key, stack: Stack) -> Findings:
+    """Its case ran on this stack, and passed. That says nothing of any other stack."""
+    finding = findings.by_key.get(key)
+    if finding is None or stack.with_workarounds or (stack.device, key.id) in findings.struck:
+        return findings
+    once_failed = finding.state_on(stack) in ("fails", "fixed")
+    finding = _with_result(finding, Result(stack.brief(), "fixed" if once_failed else "passes"))
+    return findings.put(finding).but(passed=findings.passed | {key.id})
+
+
+def took_down(findings: Findings, seen: Finding, studied: Key | None) -> Findings:
+    """The device is down, and for all we know it will stay so."""
+    finding = studied and findings.by_key.get(studied)
+    if not finding:
+        findings = findings if findings.home_of(seen.case) else failed(findings, seen)
+        finding = findings.home_of(seen.case)
+        assert finding
+    again = finding.reproduced or finding.takedowns > 0
+    finding = replace(finding, takedowns=finding.takedowns + 1, stayed_down=True, reproduced=again)
+    return findings.put(finding).but(
+        outages={**findings.outages, seen.case.stack.device: finding.key},
+        noticed=findings.noticed | ({finding.key} if finding.status != "confirmed" else set()),
+    )
+
+
+def stood_by(findings: Findings, case: Case) -> Findings:
+    """It failed in another's outage. That blame may be wrong, so the culprit keeps this program."""
+    key = findings.outages.get(case.stack.device)
+    culprit, own = key and findings.by_key.get(key), findings.home_of(case)
+    if not culprit or own is culprit:
+        return findings
+    if culprit.status != "confirmed" and case.program not in culprit.case.also_running:
+        others = (*culprit.case.also_running, case.program)
+        findings = findings.put(replace(culprit, case=replace(culprit.case, also_running=others)))
+    is_only_this = own and own.status == "pending" and own.count == 1 and not own.reproduced
+    return findings.without(own.key) if own and is_only_this else findings
+
+
+def came_back(findings: Findings, stack: Stack) -> Findings:
+    """An outage of an earlier run was ended by a restart, which is not coming back."""
+    for key, finding in findings.by_key.items():
+        is_ours = key not in findings.stayed_down and finding.state_on(stack)
+        if finding.stayed_down and (is_ours or findings.outages.get(stack.device) == key):
+            findings = amended(findings, key, stayed_down=False)
+    return findings
+
+
+def froze(findings: Findings, seen: Finding, replayed: str) -> Findings:
+    """`replayed` names the suspected freeze that was being narrowed down, if any."""
+    if earlier := findings.by_key.get(Key(False, replayed)):
+        return findings.put(replace(_counted(earlier, seen), case=seen.case, title=seen.title))
+    return findings.put(_unique(findings, seen))
+
+
+def _unique(findings: Findings, finding: Finding) -> Finding:
+    """Ids are short, and one program may fail on two stacks."""
+    ids = (finding.id, *(f"{finding.id}-{n}" for n in range(2, len(findings.by_key) + 3)))
+    name = next(one for one in ids if Key(finding.key.confirmed, one) not in findings.by_key)
+    return replace(finding, id=name)
+
+
+def _counted(finding: Finding, other: Finding) -> Finding:
+    """With the other's sightings."""
+    for result in other.results:
+        if result.state == "fails":
+            finding = _with_result(finding, result)
+    return replace(
+        finding,
+        count=finding.count + other.count,
+        last_seen=max(finding.last_seen, other.last_seen),
+        ops=tuple(dict.fromkeys(finding.ops + other.ops)),
+        takedowns=finding.takedowns + other.takedowns,
+        stayed_down=finding.stayed_down or other.stayed_down,
+    )
+
+
+def _with_result(finding: Finding, result: Result) -> Finding:
+    has_returned = result.state == "fails" and finding.state_on(result.stack) == "fixed"
+    results = [result if one.stack.is_same(result.stack) else one for one in finding.results]
+    results += [result] * (result not in results)
+    return replace(finding, results=tuple(results), returned=finding.returned or has_returned)
+
+
+def _struck(findings: Findings, finding: Finding, stack: Stack) -> Findings:
+    finding = _with_result(finding, Result(stack.brief(), "fails"))
+    return findings.put(finding).but(struck=findings.struck | {(stack.device, finding.id)})
+
+
+def _is_plainer(findings: Findings, new: Finding, known: Finding) -> bool:
+    return merging.plainness(new) > merging.plainness(known) and known.id not in findings.old
+
+
+def _may_merge(findings: Findings, finding: Finding) -> list[Finding]:
+    is_old = finding.id in findings.old
+    return [one for one in findings.all("confirmed") if not (is_old and one.id in findings.old)]
