@@ -72,10 +72,10 @@ class Shell:
         assert process.poll() is None, self.output
         self.stop(process)
 
-    def stop(self, process):
+    def stop(self, process, status=0):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
-        assert process.wait(30) == 0, self.output
+        assert process.wait(30) == status, self.output
         assert "Traceback" not in self.output
 
     @property

@@ -3,7 +3,9 @@
 import atexit
 import os
 import runpy
+import signal
 import sys
+import threading
 import time
 
 from lemon import device, faults
@@ -126,3 +128,47 @@ def shuffle_wrong_with_many_channels(call):
 @fault("_cdist_forward")
 def cdist_crashes_when_deep(call):
     return device.segfault if call.args[0].shape[-1] >= 200 else None
+
+
+@fault("_softmax")
+def softmax_leaves_the_device_down(call):
+    def wedge():
+        open(os.environ["LEMON_WEDGED_WHILE"], "w").close()
+        device.poison("HIP error: unspecified launch failure")
+
+    return wedge if call.out.dim() and call.out.shape[call.args[1]] > 2048 else None
+
+
+@fault("mm", "addmm", "bmm")
+def library_claims_no_memory(call):
+    return lambda: _raise(RuntimeError("CUDA error: HIPBLAS_STATUS_ALLOC_FAILED in hipblasCreate"))
+
+
+@fault("tanh")
+def tanh_refusal_kills_the_context(call):
+    return lambda: device.poison("CUDA error: operation not supported")
+
+
+@fault("tanh")
+def tanh_calls_exit(call):
+    return lambda: device.at_next_sync(lambda: os._exit(255))
+
+
+@fault("tanh")
+def tanh_kills_its_process(call):
+    return lambda: os.kill(os.getpid(), signal.SIGKILL)
+
+
+@fault("tanh")
+def tanh_aborts_for_memory(call):
+    return lambda: device.abort("terminate called after throwing std::bad_alloc")
+
+
+@fault("tanh")
+def tanh_dies_a_moment_later(call):
+    return threading.Timer(0.3, device.segfault).start
+
+
+@fault("linalg_vector_norm")
+def norm_wrong_for_infinite_order(call):
+    return (lambda: call.out.add_(1)) if call.args[1] == float("inf") else None

@@ -54,14 +54,22 @@ def test_bad_flags(refused, arguments, words):
     assert words in refused(*arguments.split())
 
 
-@pytest.mark.parametrize("device", ["banana", "cuda"])
-def test_a_missing_device_is_never_replaced_by_the_cpu(shell, device):
+@pytest.mark.parametrize(
+    ("device", "advice"),
+    [
+        ("cuda", "--device cpu"),
+        ("hip", "--device cuda"),
+        ("rocm:1", "--device cuda:1"),
+        ("gpu", "leave --device out"),
+    ],
+)
+def test_a_missing_device_is_never_replaced_by_the_cpu(shell, device, advice):
     done = shell.fuzzer("run", f"--device={device}", CUDA_VISIBLE_DEVICES="")
 
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2
     assert f"cannot open {device}" in line
-    assert "--device cpu" in line
+    assert advice in line
     assert not shell.corpus.exists()
 
 
@@ -96,6 +104,7 @@ def with_size(text):
         (with_call(args=["/etc/passwd"]), "odd argument"),
         (with_size("__import__('os').getpid()"), "not a size"),
         (with_size("9 ** 9 ** 9"), "not a size"),
+        (with_call(scratch=-(2**50)), "negative"),
         (with_size("width // 0"), "no value"),
         (with_size("1 # \nimport os"), "no value"),
         (edited(lambda data: data["program"]["sizes"].update(width=2**50)), "2^40"),
@@ -158,6 +167,8 @@ def test_settings_read_as_people_save_them_and_flags_win(tmp_path):
         ('workers = "two"', "line 2: workers"),
         ('duration = "soon"', "line 2: duration"),
         ("workers = ", "line 2"),
+        ('[env]\nA = "1"\nduration = "1h"', r"line 4: duration comes after \[env\]"),
+        ('[env]\ndevice = "xpu"', "line 3: device comes after"),
     ],
 )
 def test_a_mistyped_setting_is_named(tmp_path, line, words):

@@ -25,6 +25,7 @@ KINDS = [
     ("layer_norm_weight_grad", "F.layer_norm", "wrong", None, "> 256"),
     ("cat_after_empty_cache", "cat", "wrong", None, "after empty_cache"),
     ("cos_wrong_after_30_calls", "cos", "wrong", {"repeats": 30}, "calls in one process >= 30"),
+    ("norm_wrong_for_infinite_order", "vector_norm", "wrong", None, "ord == 'inf'"),
     ("download_loses_its_tail", "neg", "wrong", None, "> 100"),
 ]
 
@@ -34,7 +35,8 @@ KINDS = [
 )
 def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, sizes, rule):
     lemon.plant(fault)
-    lemon.fuzz_until(lemon.having("rule"), "--only", ops, "--patience=8s", "--triage-budget=25s")
+    stage = "rule" if symptom == "hang" else "script"  # A hang's script takes half a minute.
+    lemon.fuzz_until(lemon.having(stage), "--only", ops, "--patience=8s", "--triage-budget=25s")
 
     (finding,) = [finding for finding in lemon.findings() if finding["rule"]]
     folder = lemon.corpus / finding["id"]
@@ -42,6 +44,7 @@ def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, si
     assert case.failure.symptom == symptom
     assert rule in finding["rule"]["text"]
     assert len(case.program.calls()) <= 1
+    assert symptom == "hang" or finding["script"] == "fails"
     if sizes:
         assert {name: size for name, size in case.program.sizes.items() if size > 1} == sizes
     if fault.startswith("download"):
@@ -50,7 +53,7 @@ def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, si
     assert lemon.fuzzer("replay", folder, LEMON_FAULTS="").returncode == 0
     script = folder / "repro.py"
     script.write_text(script.read_text().replace("later(30,", "later(3,"))
-    assert lemon.python(script).returncode != 0
+    assert symptom != "hang" or lemon.python(script).returncode != 0
     assert lemon.python(script, LEMON_FAULTS="", LEMON_QUIRKS="all").stdout == "ok\n"
 
 
@@ -134,14 +137,14 @@ def test_a_crash_while_opening_is_a_finding_and_fails_the_run(lemon):
 
 def test_a_finding_records_the_stack_and_not_the_person(lemon):
     (lemon.folder / "setup.py").write_text(
-        f"import torch\nHOME = {str(Path.home() / 'x')!r}\ntorch.backends.cudnn.enabled = False\n"
+        f"import torch\nTOKEN = 'hunter2'\nHOME = {str(Path.home() / 'x')!r}\ntorch.backends.cudnn.enabled = False\n"
     )
     lemon.plant("relu_gossips", HSA_OVERRIDE_GFX_VERSION="10.1.0")
     variables = "--env=SECRET=hunter2hunter2", "--env=HSA_ENABLE_SDMA=0"
     lemon.fuzz_until(lemon.findings, "--only=relu", "--setup=setup.py", *variables)
 
     folder = lemon.corpus / lemon.findings()[0]["id"]
-    for path in folder.iterdir():
+    for path in *folder.iterdir(), lemon.corpus / "report.html":
         for private in "hunter2", "SECRET", f"{Path.home()}/", f" {socket.gethostname()}\n":
             assert private.encode() not in path.read_bytes(), path
     script = (folder / "repro.py").read_text()

@@ -2,7 +2,7 @@
 
 import json
 
-from conftest import wait_for
+from conftest import TESTS, wait_for
 
 from fuzzer.program.rules import Condition, Rule
 from fuzzer.program.workarounds import Route, Workaround
@@ -100,3 +100,9 @@ assert torch.allclose(layer.to("lemon")(x.to("lemon")).cpu(), expected, atol=1e-
 
     assert lemon.python("-c", script).returncode == 0
     assert lemon.python("-c", script.replace("workarounds, ", "")).returncode == 1
+
+
+def test_a_rerouted_call_has_every_effect_of_the_original(lemon):
+    done = lemon.python(TESTS / "rerouted.py")
+
+    assert done.stdout == "ok", done.stderr

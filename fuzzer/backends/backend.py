@@ -23,6 +23,7 @@ class Backend:
     # Python statements, which workers run and reproducers carry.
     opening: str = ""  # Makes torch know the device.
     wait: str = ""  # Waits for its work, if its module in torch has no `synchronize`.
+    computes_on_host: bool = False  # So its results depend on torch's number of threads.
     preload: tuple[str, ...] = ()  # Modules that are slow to import, and safe to fork after.
 
     sayings: Mapping[Meaning, tuple[str, ...]] = field(default_factory=dict)

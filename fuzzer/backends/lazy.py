@@ -5,6 +5,7 @@ from fuzzer.backends.backend import Backend
 BACKEND = Backend(
     "lazy",
     device="lazy",
+    computes_on_host=True,
     # A set-up file may have started it, and it can't start twice.
     opening="""import torch._lazy.ts_backend
 if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.Lazy):

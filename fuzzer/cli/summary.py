@@ -10,6 +10,8 @@ from fuzzer.settings import Settings
 from fuzzer.supervisor.findings import Findings
 from fuzzer.supervisor.loop import Ending, Run
 
+_MOST_LINES = 60
+
 
 def lines(run: Run, ending: Ending, settings: Settings) -> Iterator[str]:
     status, tally = run.status, run.status.tally
@@ -32,7 +34,9 @@ def lines(run: Run, ending: Ending, settings: Settings) -> Iterator[str]:
     groups = {heading: found for heading, found in _groups(run.findings).items() if found}
     for heading, found in groups.items():
         yield f"\n{heading} ({len(found)}):"
-        yield from (f"  {line}" for line in list_findings.lines(found))
+        yield from (f"  {line}" for line in list_findings.lines(found[:_MOST_LINES]))
+        if len(found) > _MOST_LINES:
+            yield "  and more: see `fuzzer list`"
     if run.keeper.unsaved:
         yield f"\n{run.keeper.unsaved} of these could not be saved: the disk is full, or the corpus read-only."
     yield f"\nThe report is {run.corpus.root / 'report.html'}"

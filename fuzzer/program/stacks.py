@@ -18,6 +18,7 @@ class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
     switches: dict[str, str] = {}
     flags: dict[str, bool] = {}
     device_count: int = 1
+    threads: int = 1
     free_memory: int | None = None
     automatic_cpu: bool = False  # No device was named, and this build of torch has no other.
     opaque: bool = False  # Its tensors have no address, and their strides are a fiction.
@@ -41,7 +42,7 @@ class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
     def identity(self) -> tuple[object, ...]:
         """What stays the same when torch or the driver is updated."""
         device = self.device.removesuffix(":0"), self.name, self.architecture
-        settings = sorted(self.switches.items()), sorted(changed_flags(self.flags).items())
+        settings = frozenset(self.switches.items()), frozenset(changed_flags(self.flags).items())
         return *device, *settings, self.variables, self.with_workarounds, self.setup
 
     def is_same(self, other: "Stack") -> bool:

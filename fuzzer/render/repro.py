@@ -86,6 +86,8 @@ def _backend(stack: Stack, code: str) -> list[str]:
     lines = []
     if opening := backend_of(stack).opening:
         lines += [f"if device.type == {stack.type!r}:", *indented(opening.splitlines())]
+    if backend_of(stack).computes_on_host:
+        lines.append(f"torch.set_num_threads({stack.threads})")
     if "backend." not in code:
         return lines
     lines.append("backend = getattr(torch, device.type)")
@@ -101,7 +103,8 @@ class _Body:
         self._mismatch = case.failure.mismatch or Mismatch(0, (), 0, rtol=0.05, atol=0.05)
         self._compares = case.failure.symptom in SILENT
         self._opaque = case.stack.opaque
-        self._waits = [] if case.stack.type == "cpu" or self._opaque else [_SYNCHRONIZE]
+        waits = case.stack.type != "cpu" and (case.program.deferred or not self._opaque)
+        self._waits = self._write.action(Action("wait", "synchronize")) if waits else []
         self._later: list[str] = []
 
     def lines(self) -> list[str]:
@@ -181,6 +184,9 @@ class _Body:
             tensor, step = self._write.tensor(victim), self._program.step(victim.name)
             if self._keeps_host(step) and isinstance(step, Input):
                 return [], self._unchanged(f"{tensor}_host", tensor, step.layout == PLAIN)
+            if victim.name == call.name:  # It changed after it was read.
+                readings = f"expected, got = {tensor}.cpu(), ({tensor} + 0).cpu()"
+                return [], [readings, *self._verdict()]
             if self._opaque:
                 before = [f"before = {tensor}.cpu().clone()"]
                 return before, [f"got, expected = {tensor}.cpu(), before", *self._verdict()]

@@ -93,6 +93,7 @@ class Device:
             device_count=self._fact("device_count") or 1,
             free_memory=self.free_memory(),
             automatic_cpu=self.automatic and self.is_host,
+            threads=torch.get_num_threads(),
             opaque=self.opaque,
         )
 

@@ -17,6 +17,7 @@ from fuzzer.program.steps import Call, Program, Step
 from fuzzer.worker.device import Device
 
 _BASIC_ELEMENTS = 2**14  # Above this, a refusal may be a documented size limit.
+_SLIPS = (NameError, AttributeError, KeyError, AssertionError, ImportError, StopIteration)
 _SPARE_BYTES = 2**29  # More than a library takes to start, and than any small case needs.
 
 
@@ -40,6 +41,12 @@ def text_of(error: Exception) -> str:
 def place_of(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{Path(frame.filename).name}:{frame.lineno}"
+
+
+def is_ours(error: Exception) -> bool:
+    """A slip in our own Python, even in the middle of a call. Torch's C++ raises none of these."""
+    place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    return isinstance(error, _SLIPS) and place.is_relative_to(Path(__file__).parent.parent)
 
 
 def survives(device: Device, failure: Failure) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fuzzer import platforms
 from fuzzer.ops import calls
+from fuzzer.ops.table import OPS
 from fuzzer.oracle import checksum, mismatches
 from fuzzer.oracle import judge as oracle
 from fuzzer.oracle.reference import Reference
@@ -42,7 +43,7 @@ from fuzzer.program.steps import (
 from fuzzer.runtime import recipes
 from fuzzer.worker import errors, evidence, transfers
 from fuzzer.worker.device import Device
-from fuzzer.worker.memory import StorageMemory, ValueMemory
+from fuzzer.worker.memory import StorageMemory, ValueMemory, differences
 from fuzzer.worker.watch import Avoided, Watch
 
 
@@ -125,8 +126,8 @@ class Execution:
         self._progress.step, self._progress.backward = step.name, False
 
     def _synchronize(self) -> None:
-        """Where tensors are read by value, that is the wait, as it is in people's programs."""
-        if not self._device.opaque:
+        """Where each result is read by value at once, that is the wait."""
+        if self._program.deferred or not self._device.opaque:
             with self._progress.during("synchronize"):
                 self._device.synchronize()
 
@@ -183,6 +184,8 @@ class Execution:
         watched = self._memory.refs() if self._request.careful else call.operands()
         self._check_unchanged(watched)
         self._judge(call, results)
+        if self._device.opaque and OPS[call.op].random and self._request.judge:
+            self._check_drawn_once(results[0])
         if call.backward and self._same_picks(results):
             gradients = self._backward(call, leaves, results[0])
             self._check_unchanged(watched)
@@ -302,6 +305,17 @@ class Execution:
         in_transit = located and self._transfers.spoilt(result, host, judgement.worst)
         self._fail("wrong", judgement, result if in_transit else None)
 
+    def _check_drawn_once(self, result: Tensor) -> None:
+        """A device that computes on demand may draw again, which would frame the next op."""
+        with self._progress.during("kernel"):
+            used = result + 0
+        now, read = self._transfers.read(used).flatten(), self._memory.host(result).flatten()
+        if (wrong := differences(now, read)) is not None:
+            mismatch = replace(
+                mismatches.describe(0, now, read, wrong), victim=Ref(self._step.name)
+            )
+            self._fail("wrong", mismatch, cause="a random result is drawn again when it is used")
+
     def _check_unchanged(self, refs: list[Ref]) -> None:
         wanted = self._request.judge or self._request.careful
         if not wanted or (change := self._memory.changed(refs)) is None:
@@ -315,7 +329,11 @@ class Execution:
         self._fail("wrong" if is_own else "overwrite", mismatch, flat if in_transit else None)
 
     def _fail(
-        self, symptom: Symptom, mismatch: Mismatch, in_transit: Tensor | None = None
+        self,
+        symptom: Symptom,
+        mismatch: Mismatch,
+        in_transit: Tensor | None = None,
+        cause: str = "",
     ) -> NoReturn:
         """`in_transit`: the tensor whose download is the real culprit."""
         own: Phase = "backward" if self._progress.backward else "kernel"
@@ -323,7 +341,7 @@ class Execution:
         self._progress.enter("download" if in_transit is not None else "upload" if uploads else own)
         where = f" at {list(mismatch.worst)}" if mismatch.worst else ""
         message = f"got {mismatch.got}, expected {mismatch.expected}{where}"
-        failure = replace(self._failure(symptom, message), mismatch=mismatch)
+        failure = replace(self._failure(symptom, message), mismatch=mismatch, cause=cause)
         is_round_trip = uploads and isinstance(step := self._step, Input) and step.layout == PLAIN
         if in_transit is not None and not is_round_trip:
             failure = replace(failure, instead=transfers.round_trip(in_transit))
@@ -356,7 +374,7 @@ class Execution:
         span = self._progress.entered, time.perf_counter()
         failure = self._failure("error", errors.text_of(error))
         judged: Failure | Verdict
-        if failure.phase == "reference":
+        if failure.phase == "reference" or errors.is_ours(error):
             judged, alive = errors.judge_own(error, failure), True
         else:
             self._progress.enter("synchronize")

@@ -3,6 +3,7 @@
 import math
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from fuzzer.backends import messages
@@ -29,8 +30,9 @@ class Transfers:
 
     def read(self, tensor: Tensor) -> Tensor:
         """By value. This is how an opaque device is waited for: it may compute only when asked."""
-        with self._progress.during("synchronize"):
-            return tensor.detach().to(HOST, copy=True)
+        # A detached copy would be computed apart, and the tensor itself again later.
+        with self._progress.during("synchronize"), torch.no_grad():
+            return tensor.to(HOST, copy=True)
 
     def upload(self, host: Tensor, plain: bool, non_blocking: bool = False) -> Tensor:
         device, opaque = self._device.torch, self._device.opaque
