@@ -14,7 +14,7 @@ def image(dtype):
 
 
 def tensor(dtype, *shape):
-    return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape).to("lemon", dtype)
+    return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape).to(device, dtype)
 
 
 def batch_norm(dtype):
@@ -29,7 +29,7 @@ def in_place(dtype):
 
 
 def into(dtype):
-    values, indices = tensor(dtype, 3, 2)[:, 0], torch.zeros(3, dtype=torch.int64).to("lemon")
+    values, indices = tensor(dtype, 3, 2)[:, 0], torch.zeros(3, dtype=torch.int64).to(device)
     results = torch.max(tensor(dtype, 3, 5), 1, out=(values, indices))
     return values, indices, torch.tensor(results[0] is values)
 
@@ -66,15 +66,19 @@ def noting(workaround, launch):
 
 for kernel, call in CALLS.items():
     for dtype in torch.float32, torch.float16:
+        device = "cpu"  # Lemon's larger kernels forget channels_last, which real ones keep.
+        usual = [result.stride() for result in call(dtype)]
+        device = "lemon"
         expected = call(dtype)
         for name, workaround in WORKAROUNDS.items():
             used.clear()
             rerouting.reroute(
                 kernel, "lemon", lambda f: True, functools.partial(noting, workaround)
             )
-            for got, wanted in zip(call(dtype), expected, strict=True):
+            for got, wanted, strides in zip(call(dtype), expected, usual, strict=True):
                 where = f"{kernel}, {dtype}, {name}"
-                assert (got.device, got.stride()) == (wanted.device, wanted.stride()), where
+                assert got.device == wanted.device, where
+                assert got.stride() in (strides, wanted.stride()), where
                 torch.testing.assert_close(got.cpu(), wanted.cpu(), atol=5e-3, rtol=5e-3, msg=where)
             assert bool(used) == (kernel != "Tensor.transpose"), kernel
             rerouting._ROUTES[kernel].clear()

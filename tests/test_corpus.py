@@ -126,14 +126,13 @@ def test_a_report_replaces_only_a_report(tmp_path, capsys):
     assert "is not a report" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "arguments", [["absent.py"], ["-c", "import torch; torch.ones(2); exit(2)"]]
-)
-def test_a_mistyped_command_leaves_the_earlier_trace(shell, arguments):
+def test_a_mistyped_command_leaves_the_earlier_trace(shell):
     (trace := shell.folder / "model.trace").write_bytes(earlier := MAGIC + b"calls")
-
-    assert shell.fuzzer("trace", "--", sys.executable, *arguments).returncode == 2
+    assert shell.fuzzer("trace", "--", sys.executable, "absent.py").returncode == 2
     assert trace.read_bytes() == earlier
+
+    shell.fuzzer("trace", "--", sys.executable, "-c", "import torch; torch.ones(2); exit(2)")
+    assert trace.read_bytes() != (shell.folder / "model.trace.old").read_bytes() == earlier
 
 
 def test_a_case_that_lies_about_its_size_is_not_run(shell):

@@ -112,8 +112,8 @@ def test_a_fault_is_fixed_only_where_it_was_found(lemon):
 def test_stored_crashes_of_ops_that_are_left_out_are_not_run(lemon):
     store(lemon.corpus, case(unary("torch.tanh"), "crash", "lemon"))
     lemon.plant("tanh_calls_exit", LEMON_LOG=str(log := lemon.folder / "struck"))
-    for choice in "--only=neg", "--skip=torch.tanh":
-        done = lemon.fuzzer("run", "--device=lemon", "--duration=1s", choice)
+    for choice in ["--only=neg"], ["--only=neg,tanh", "--skip=torch.tanh"]:
+        done = lemon.fuzzer("run", "--device=lemon", "--duration=1s", *choice)
         assert (done.returncode, log.exists()) == (0, False)
         assert "Not checked in this run (1)" in done.stdout
 

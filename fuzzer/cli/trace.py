@@ -29,10 +29,13 @@ def main(options: argparse.Namespace) -> int:
         raise UsageError("give the command to trace, as in `fuzzer trace -- python app.py`")
     if not shutil.which(command[0]):
         raise UsageError(f"cannot run {command[0]!r}; start the command with python")
-    check_replaceable(output, file.MAGIC, "a trace")
+    if output.is_dir():
+        raise UsageError(f"{output} is a folder; choose another --output")
     # An earlier trace stays until there is another.
     draft = output.with_name(f"{output.name}.new") if output.exists() else output
-    check_replaceable(draft, file.MAGIC, "a trace")
+    earlier = output.with_name(f"{output.name}.old")
+    for path in output, draft, earlier:
+        check_replaceable(path, file.MAGIC, "a trace")
     try:
         draft.write_bytes(b"")
     except OSError as error:
@@ -43,13 +46,13 @@ def main(options: argparse.Namespace) -> int:
         lines = ["The script made no torch call that we saw, so no trace was written."]
     else:
         trace = file.read(draft)
-        # A crash is what a trace is for. An error exit may be a mistyped argument.
-        written = draft if 0 < code < 128 else draft.replace(output)
-        lines = [f"{len(trace.computing())} distinct calls are in {written}."]
+        lines = [f"{len(trace.computing())} distinct calls are in {output}."]
         if code:
             lines += [f"The script ended with {platforms.exit_name(code)}.", *_suspect(trace)]
-            lines += [f"{output} is still the earlier trace."] * (written != output)
-        lines.append(f"Next: fuzzer run --from {written}")
+        if code and draft != output:  # A mistyped argument may have ended it.
+            lines.append(f"The earlier trace is now {output.replace(earlier)}.")
+        draft.replace(output)
+        lines.append(f"Next: fuzzer run --from {output}")
     print(printable("\n".join(f"fuzzer: {line}" for line in lines)), file=sys.stderr)
     return 128 - code if code < 0 else code
 

@@ -19,6 +19,7 @@ from fuzzer.generate.catalogue import blame
 from fuzzer.generate.spending import spend, widest
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import may_run
+from fuzzer.program import edits
 from fuzzer.program.room import Room
 from fuzzer.program.steps import Program, TypeName
 
@@ -29,6 +30,7 @@ _USES_PER_TEMPLATE = 3
 _SLOW_ELEMENTS_PER_SECOND = 5e6
 TRACED = "traced"  # The family of strategies that are made from a trace.
 _COMMON_TYPES = ("float32", "float16", "bfloat16")
+_COMMON = 2  # The weight of the ops that most models have.
 _HEAVY = 10  # The weight of the ops that a model spends its time in.
 
 
@@ -95,6 +97,7 @@ class Schedule:
         self._relatives: dict[str, list[Program]] = {}
         self._quick = [one for one in self.strategies if not one.giant]
         self._quick.sort(key=lambda one: one.weight)
+        self._unstressed = [one for one in self._quick if one.weight >= _COMMON]
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
@@ -116,6 +119,8 @@ class Schedule:
                 return Batch(None, TIERS[0], [given])
             if untried := _take(self._quick, lambda one: one.op not in paused):
                 return self._quick_batch(untried)
+            if untried := _take(self._unstressed, lambda one: one.op not in paused):
+                return self._stress_batch(untried)
             tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
             if tier is _MODEL_TIER:
                 if batch := _take(self._widest, lambda one: is_free(one.programs[0], paused)):
@@ -190,6 +195,19 @@ class Schedule:
                     programs.append(variants.plain(spend(template, 2**11, 2**12, self._rng), dtype))
         return Batch(chosen, TIERS[0], programs)
 
+    def _stress_batch(self, chosen: Strategy) -> Batch:
+        """Common ops then meet every kind of values, at one shape, which is compiled only once."""
+        programs: list[Program] = []
+        with self._blaming(chosen):
+            [template] = draw_templates(sequences(chosen, ()), 1, 0)
+            sizes = {
+                name: _within(4, template.program.limits_of(name))
+                for name in template.program.sizes
+            }
+            for dtype in self._common(template)[:2]:
+                programs += variants.stressed(edits.with_sizes(template.program, sizes), dtype)
+        return Batch(chosen, TIERS[0], programs)
+
     @functools.cached_property
     def _widest(self) -> list[Batch]:
         """Large cases are too few to leave a model's largest layers to chance."""
@@ -247,6 +265,10 @@ def _take(stack: list[_Item], is_ready: Callable[[_Item], bool]) -> _Item | None
     """The topmost that is ready. The others keep their turn."""
     places = (place for place in reversed(range(len(stack))) if is_ready(stack[place]))
     return None if (place := next(places, None)) is None else stack.pop(place)
+
+
+def _within(size: int, limits: tuple[int, int]) -> int:
+    return min(max(size, limits[0]), limits[1])
 
 
 def _is_lone_call(program: Program) -> bool:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fuzzer.generate.builder import Template
 from fuzzer.ops.table import OPS
+from fuzzer.program import edits
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import product
 from fuzzer.program.steps import (
@@ -59,6 +60,19 @@ def plain(program: Program, dtype: TypeName) -> Program:
         for place, step in enumerate(program.steps)
     ]
     return replace(program, steps=tuple(steps), dtype=dtype)
+
+
+def stressed(program: Program, dtype: TypeName) -> Iterator[Program]:
+    """With each kind of unusual values in its first free input."""
+    usual = plain(program, dtype)
+    free = (
+        one
+        for one in usual.inputs()
+        if not one.fixed_values and (one.dtype or dtype) in FLOAT_TYPES
+    )
+    if first := next(free, None):
+        for values in _UNUSUAL_VALUES:
+            yield edits.with_step(usual, replace(first, values=values))
 
 
 def _usual(step: Input, dtype: TypeName) -> Values:

@@ -107,15 +107,18 @@ class Launch:
         originals = {id(changed[id(tensor)]): tensor for tensor in self.written}
         return tree_map(lambda one: originals.get(id(one), one), result)
 
-    def finish(self, result: Any) -> Any:
+    def finish(self, result: Any, relay: bool = True) -> Any:
         """Gives the results the device, dtypes, strides and places that the caller expects."""
         flat, structure = tree_flatten(result)
         promised = self.promised if len(self.promised or ()) == len(flat) else None
         return tree_unflatten(
-            list(map(self._finished, flat, promised or [None] * len(flat))), structure
+            list(
+                map(functools.partial(self._finished, relay), flat, promised or [None] * len(flat))
+            ),
+            structure,
         )
 
-    def _finished(self, result: Any, promise: Any) -> Any:
+    def _finished(self, relay: bool, result: Any, promise: Any) -> Any:
         if not isinstance(result, Tensor) or any(result is tensor for tensor in self.written):
             return result
         if isinstance(promise, int):
@@ -130,13 +133,9 @@ class Launch:
                 if t.is_floating_point() and result.is_floating_point()
             ]
             return result.to(device, floats[0] if floats else result.dtype)
-        if (
-            result.shape == promise.shape
-            and result.stride() != promise.stride()
-            and 0 not in promise.stride()
-        ):
-            relaid = result.new_empty_strided(result.shape, promise.stride())
-            result = relaid.copy_(result)
+        fits = result.shape == promise.shape and 0 not in promise.stride()
+        if relay and fits and result.stride() != promise.stride():
+            result = result.new_empty_strided(result.shape, promise.stride()).copy_(result)
         return result.to(promise.dtype).to(device)
 
 
@@ -202,7 +201,8 @@ def contiguous(launch: Launch) -> Any:
 
 def in_dtype(launch: Launch, dtype: torch.dtype) -> Any:
     """The same kernel at a higher precision."""
-    return launch.finish(launch.again(lambda t: t.to(dtype) if t.is_floating_point() else t))
+    result = launch.again(lambda t: t.to(dtype) if t.is_floating_point() else t)
+    return launch.finish(result, relay=False)  # The kernel has chosen the strides itself.
 
 
 def in_halves(launch: Launch, axis: str) -> Any:

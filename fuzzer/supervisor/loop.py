@@ -335,6 +335,8 @@ class Run:
             for station in self.stations
             if not station.checked and not self.findings.seen(station.pool.stack.device)
         ]
+        if self.status.tally.steps.get("fuzzer error", 0) > self.status.tally.checked:
+            return Ending("the fuzzer's own code failed on most steps", NOTHING_CHECKED)
         if self.stations and not idle:
             return usual
         where = f" on {' or '.join(idle)}" if len(self.stations) > 1 else ""
