@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 
+import torch
 from lemon import device, faults
 from lemon.planted import fault
 
@@ -172,3 +173,24 @@ def tanh_dies_a_moment_later(call):
 @fault("linalg_vector_norm")
 def norm_wrong_for_infinite_order(call):
     return (lambda: call.out.add_(1)) if call.args[1] == float("inf") else None
+
+
+@fault("sum")
+def sum_keeps_half(call):
+    """A plain running sum in the half type."""
+    x = call.args[0]
+    if x.dtype == call.out.dtype == torch.bfloat16 and call.out.numel() == 1 and x.numel():
+        places = torch.zeros(x.numel(), dtype=torch.int64)
+        return lambda: call.out.fill_(x.new_zeros(1).index_add_(0, places, x.flatten()).item())
+
+
+@fault("mm")
+def product_skips_a_term(call):
+    a, b = call.args
+    if a.dtype == torch.bfloat16 and a.shape[1] > 4096:
+        return lambda: call.out.copy_(a[:, :-1].float() @ b[:-1].float())
+
+
+@fault("uniform")
+def random_values_are_sorted(call):
+    return lambda: call.out.copy_(call.out.flatten().sort().values.view_as(call.out))

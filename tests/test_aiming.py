@@ -129,6 +129,64 @@ def test_a_custom_kernel_replays_only_with_its_file(shell):
     assert "elements are wrong" in shell.python(shell.corpus / finding["id"] / "repro.py").stderr
 
 
+KERNELS = """import torch
+from fuzzer import kernel, strategy
+
+SPOILED = __import__("os").environ.get("SPOILED", "")
+
+def spectrum(x):
+    return torch.fft.rfft(x)
+
+def fast_spectrum(x):
+    return torch.fft.rfft(x).conj_physical() if SPOILED else torch.fft.rfft(x)
+
+def double_(x):
+    x.mul_(2)
+
+def fast_double_(x):
+    x.mul_(3 if SPOILED else 2)
+
+def dropout(x):
+    return torch.nn.functional.dropout(x, 0.25)
+
+def fast_dropout(x):
+    return torch.nn.functional.dropout(x, 0.5 if SPOILED else 0.25)
+
+def build(b, op):
+    b.call(op, b.tensor("x", (b.size("rows", 1, 9), b.size("width", 2048))))
+
+ops = [
+    kernel("spectrum", fast_spectrum, spectrum),
+    kernel("double_", fast_double_, double_, writes=[0]),
+    kernel("dropout", fast_dropout, dropout, random=True),
+]
+mine = strategy(" ".join(ops), dtypes=["float32"], backward=False)(build)
+"""
+
+
+def test_kernels_may_be_complex_or_random_or_write_to_their_arguments(shell):
+    (shell.folder / "mine.py").write_text(KERNELS)
+    run = "run", "--device=cpu", "--strategies=mine.py", "--only=custom", "--triage-budget=2s"
+    process = shell.start(*run)
+    wait_for(lambda: shell.cases() > 400)
+    shell.stop(process)
+    assert "No findings" in shell.output
+    assert all(
+        row["float32"]["verdicts"]["passed"] for row in shell.status()["tally"]["coverage"].values()
+    )
+
+    process = shell.start(*run, "--env=SPOILED=1")
+    wait_for(
+        lambda: (
+            {f["id"].partition("-")[0] for f in shell.findings() if f["script"]}
+            >= {"spectrum", "double", "dropout"}
+        )
+    )
+    shell.stop(process)
+    assert {finding["script"] for finding in shell.findings()} <= {"fails", ""}
+    assert shell.python(next(shell.corpus.glob("dropout*/repro.py"))).stdout == "ok\n"
+
+
 APP = """import os, sys, threading
 os.environ["HSA_ENABLE_SDMA"] = "0"
 import torch

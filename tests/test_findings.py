@@ -26,6 +26,8 @@ KINDS = [
     ("cat_after_empty_cache", "cat", "wrong", None, "after empty_cache"),
     ("cos_wrong_after_30_calls", "cos", "wrong", {"repeats": 30}, "calls in one process >= 30"),
     ("norm_wrong_for_infinite_order", "vector_norm", "wrong", None, "ord == 'inf'"),
+    ("product_skips_a_term", "mm", "wrong", None, "inner > 4096"),
+    ("random_values_are_sorted", "torch.rand", "wrong", None, "not properly random"),
     ("download_loses_its_tail", "neg", "wrong", None, "> 100"),
 ]
 
@@ -55,6 +57,18 @@ def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, si
     script.write_text(script.read_text().replace("later(30,", "later(3,"))
     assert symptom != "hang" or lemon.python(script).returncode != 0
     assert lemon.python(script, LEMON_FAULTS="", LEMON_QUIRKS="all").stdout == "ok\n"
+
+
+def test_a_shortcut_is_kept_apart_and_fails_no_ci(lemon):
+    lemon.plant("sum_keeps_half")
+    flags = "--only=torch.sum", "--dtype=bf16", "--fail-on-finding", "--triage-budget=3s"
+    lemon.fuzz_until(lambda: any(f["script"] for f in lemon.findings("imprecise/")), *flags)
+
+    (finding,) = lemon.findings("imprecise/")
+    assert finding["title"] == "sum: imprecise: its sums are kept in half precision"
+    assert (finding["script"], lemon.findings()) == ("fails", [])
+    assert "Imprecise, but not wrong (1)" in lemon.output
+    assert lemon.fuzzer("replay").returncode == 0
 
 
 def test_a_rare_fault_gets_a_rate_and_a_script_that_loops(lemon):

@@ -97,7 +97,7 @@ def test_the_schedule_reaches_every_kind_of_case():
         **{f"past 2^{n}": any(2**n < size < 2 ** (n + 3) for size in axes) for n in (16, 19, 23)},
         "orders": len({layout.order for layout in layouts}) == 4,
         **{kind: any(getattr(one, kind) for one in layouts) for kind in ("stepped", "padded", "expanded", "offset")},
-        "values": len({step.values.kind for step, _ in inputs()}) == 6,
+        "values": len({step.values.kind for step, _ in inputs()}) == 7,
         "large and offset values": {-20000, 999, 0} <= {step.values.low for step, _ in inputs()},
         "dtypes": len({program.dtype for program in stream()}) == 10,
         "mixtures": any(i.dtype == "float32" != p.dtype for p in stream() for i in p.inputs()),

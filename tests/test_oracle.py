@@ -1,13 +1,18 @@
 """The oracle passes every legal answer, and sees small illegal ones."""
 
 import hashlib
+import itertools
 import math
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fuzzer.backends import messages
+from fuzzer.generate import catalogue
 from fuzzer.ops import calls
 from fuzzer.oracle import checksum
 from fuzzer.oracle import judge as oracle
@@ -20,6 +25,7 @@ from fuzzer.runtime import formulas, recipes
 
 HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
 INF = math.inf
+GPU, CPU = Numerics.of(Stack("unknown")), Numerics.of(Stack("cpu"))
 
 
 def t(values, dtype=SINGLE):
@@ -58,10 +64,8 @@ def verdict(
         reference.differentiate(gradient)
         got = calls.gradients(call, leaves, got[0], gradient)
     got = [result.detach() for result in got]
-    found = oracle.judge(
-        spoil(got) if spoil else got, reference, on or Numerics(is_host=True), False
-    )
-    return "wrong" if isinstance(found, Mismatch) else found
+    found = oracle.judge(spoil(got) if spoil else got, reference, on or GPU, False)
+    return ("imprecise" if found.excuse else "wrong") if isinstance(found, Mismatch) else found
 
 
 def late_ties(x, k, dim):
@@ -97,8 +101,8 @@ LEGAL = {
         spoil=lambda got: [0.3 / running_sum(torch.full((14**4,), 0.09), 0).sqrt().expand_as(got[0])],
     ),
     "the gradient of many keys, whose weights are summed in turn": lambda: verdict(
-        "F.scaled_dot_product_attention", t([[50.0]]), random(20_000, 1, low=-1e-5, high=1e-5), random(20_000, 1, seed=1),
-        gradient=t([[1.0]]), leaf="t1", work=40_000,
+        "F.scaled_dot_product_attention", t([[50.0]]), random(20_000, 1, low=-1e-5, high=1e-5),
+        t([[1.0], [-1.0]]).repeat(10_000, 1), gradient=t([[1.0]]), leaf="t1", work=40_000,
         spoil=lambda got: [got[0] * (1 + 20_000 * 2**-25)],  # Half the worst drift of that sum.
     ),
     "ties in topk": lambda: verdict("torch.topk", torch.zeros(40), 3, dim=0, kernel=late_ties),
@@ -172,6 +176,16 @@ LEGAL = {
         "F.embedding_bag", recipes.integers(0, (10, 513), 0, 3, torch.int64), random(3, 15, dtype=HALF),
         gradient=torch.full((10, 15), 0.57, dtype=HALF), leaf="t1",
     ),
+    "sinh halves what has overflowed": lambda: verdict("torch.sinh", t([89.0]), spoil=lambda got: [got[0] * INF]),
+    "batch_norm as a scale and a shift": lambda: verdict(
+        "F.batch_norm", t([[1.5]]), t([1.5]), t([3.0]), spoil=lambda got: [got[0] + 4e-8, *got[1:]]
+    ),
+    "a bag's mean overflows on the way": lambda: verdict(
+        "F.embedding_bag", torch.zeros(1, 70000, dtype=torch.int64), t([[2.0]], HALF), spoil=lambda got: [got[0] * INF]
+    ),
+    "layer_norm backward over one huge value": lambda: verdict(
+        "F.layer_norm", t([[19999.0]]), (1,), weight=t([1.7]), gradient=t([[1.3]]), spoil=lambda got: [got[0] * 0 - 0.03]
+    ),
     "denormals flush": lambda: verdict("torch.exp", t([-95.0]), spoil=lambda got: [got[0] * 0]),
     "split sums in half": lambda: verdict(
         "torch.mm", random(8, 512, dtype=BFLOAT), random(512, 8, dtype=BFLOAT, seed=1),
@@ -183,7 +197,7 @@ LEGAL = {
 @pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize("name", LEGAL)
 def test_legal_answers_are_never_findings(name):
-    assert LEGAL[name]() != "wrong"
+    assert LEGAL[name]() in ("passed", "inconclusive")
 
 
 CALLS = {
@@ -225,10 +239,24 @@ ILLEGAL = {
     ),
     "a copy off by one bit": lambda: verdict("Tensor.clone", t([1.0]), spoil=lambda got: [got[0] + 2**-23]),
     "the wrong shape": lambda: verdict("torch.exp", random(2, 3), spoil=lambda got: [got[0].T]),
+    "the wrong dtype": lambda: verdict("torch.tanh", random(9), spoil=lambda got: [got[0].bfloat16()]),
+    "a wider dtype": lambda: verdict("F.relu", random(9, dtype=HALF), spoil=lambda got: [got[0].float()]),
+    "a count in floats": lambda: verdict("torch.count_nonzero", random(9), spoil=lambda got: [got[0].float()]),
+    "a bias within each element's bound": lambda: verdict(
+        "F.layer_norm", random(64, 64, dtype=BFLOAT), (64,), spoil=lambda got: [got[0] * 1.02]
+    ),
+    "a wide half loss of zero": lambda: verdict(
+        "F.mse_loss", random(30000, dtype=HALF), random(30000, dtype=HALF, seed=1), reduction="none",
+        spoil=lambda got: [got[0] * 0],
+    ),
+    "a small one beside large ones": lambda: verdict("torch.exp", t([-30.0, 9.0]), spoil=lambda got: [got[0] * t([0, 1])]),
+    "a softmax's small weight": lambda: verdict("torch.softmax", t([-30.0, 9.0]), dim=0, spoil=lambda got: [got[0].round()]),
+    "axes that are not summed": lambda: verdict("torch.sum", random(2**17, 2), dim=1, spoil=lambda got: [got[0] * 1.0001]),
+    "one term in a probe": lambda: verdict(
+        "torch.dot", *(recipes.sparse(n, (100_000,), -1.05, 1.05, BFLOAT) for n in range(2)), spoil=lambda got: [got[0] - 1]
+    ),
     "squares in half": lambda: verdict("F.layer_norm", t([300, -300], HALF), (2,), spoil=lambda got: [got[0] * 0]),
     "a fifth off in bfloat16": lambda: verdict("F.silu", random(99, dtype=BFLOAT), spoil=lambda got: [got[0] * 1.2]),
-    "half the random range": lambda: verdict("torch.rand", (4096,), spoil=lambda got: [got[0] / 2]),
-    "a random value out of range": lambda: verdict("torch.rand", (4096,), spoil=lambda got: [got[0] - 0.004]),
 }  # fmt: skip
 
 
@@ -249,6 +277,100 @@ def test_tf32_is_legal_only_where_it_is_on(allowed, expected):
     operands = random(64, 256, low=0), random(32, 256, low=0, seed=1)
 
     assert verdict("F.linear", *operands, kernel=kernel, on=device) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "op", "expected"),
+    [
+        ("sm_80", "F.conv2d", "passed"),
+        ("sm_75", "F.conv2d", "wrong"),
+        ("sm_80", "torch.acosh", "wrong"),
+    ],
+)
+def test_tf32_needs_the_hardware_and_a_product(architecture, op, expected):
+    flags = {"cudnn.allow_tf32": True, "cuda.matmul.allow_tf32": True}
+    card = Numerics.of(Stack("cuda", architecture=architecture, flags=flags))
+    operands = [random(1, 8, 9, 9, low=1), random(4, 8, 1, 1, low=1)][: 1 + (op == "F.conv2d")]
+
+    assert verdict(op, *operands, on=card, spoil=lambda got: [got[0] * 1.0005]) == expected
+    assert verdict(op, *operands, on=card, spoil=lambda got: [got[0] * 1.005]) == "wrong"
+
+
+def half_scan(x, dim):
+    return torch.stack(list(itertools.accumulate(x)))
+
+
+def one_pass_norm(x, groups):
+    return (x - x.mean()) * ((x * x).mean() - x.mean() ** 2).clamp(min=1e-5).rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("on", "expected"), [(GPU, ("passed", "inconclusive")), (CPU, ("imprecise",))]
+)
+def test_a_shortcut_is_imprecise_unless_the_backend_is_known_for_it(on, expected):
+    x = random(900, low=0, dtype=BFLOAT)
+    assert verdict("torch.cumsum", x, dim=0, kernel=half_scan, on=on) in expected
+    x = random(1, 2, 9, low=2999, high=3001)
+    assert verdict("F.group_norm", x, 1, kernel=one_pass_norm, on=on) in expected
+
+
+def test_no_shortcut_excuses_a_nan():
+    x = t([100.0, 100.01])
+
+    assert (
+        verdict("F.layer_norm", x, (2,), on=CPU, spoil=lambda got: [got[0] * math.nan]) == "wrong"
+    )
+
+
+def test_a_verdict_does_not_depend_on_the_clock():
+    sources = Path(oracle.__file__).parent.glob("*.py")
+
+    assert not [
+        path.name
+        for path in sources
+        if re.search(r"^import (time|datetime)", path.read_text(), re.M)
+    ]
+
+
+def unseeded():
+    return torch.rand(20000, generator=torch.Generator().manual_seed(next(SEEDS)))
+
+
+SEEDS = itertools.count()
+DRAWS = {
+    "correlation between places": lambda: torch.rand(20000).sort().values,
+    "correlation": lambda: torch.rand(4000).repeat(5),
+    "mean": lambda: torch.rand(20000) * 0.95,
+    "out of range": lambda: torch.rand(20000) - 0.004,
+    "equal pairs": lambda: torch.rand(20000, generator=torch.Generator().manual_seed(0)),
+    "one seed does not repeat": unseeded,
+}
+
+
+@pytest.mark.parametrize("oddity", DRAWS)
+def test_what_is_not_random_is_seen(oddity):
+    assert oddity in str(recipes.oddities(DRAWS[oddity], lambda: torch.rand(20000).double(), 0, 1))
+
+
+@pytest.mark.parametrize("dtype", [SINGLE, HALF, BFLOAT])
+def test_healthy_draws_pass_whatever_pattern_their_operands_have(dtype):
+    rows = recipes.constant_rows(0, (8, 999), -9, 9, dtype)
+
+    def draws(x):
+        return lambda: F.dropout(x.float(), 0.1).to(x.dtype)
+
+    assert not recipes.oddities(draws(rows), draws(rows.double()), -INF, INF)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older CPUs lack half kernels")
+def test_a_slice_of_the_kill_benchmark():
+    benchmark = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks/oracle_kills.py"))
+    ops = "F.linear F.gelu F.conv1d torch.log_softmax F.rms_norm torch.index_add F.mse_loss torch.amax"
+    chosen = [one for one in catalogue.load() if one.op in ops.split() and not one.giant]
+    total, survivors = benchmark["measure"](chosen, seed=0, sizes=["small"])
+
+    assert total > 250
+    assert len(survivors) <= total / 100, survivors
 
 
 def test_a_gpu_is_not_blamed_for_the_references_own_bug():

@@ -12,6 +12,9 @@ Meaning = Literal[
     "device fault", "missing binary", "out of memory", "unsupported", "layout", "cpu fallback"
 ]
 
+# OpenCL's limits, which libraries for GPUs keep to.
+GPU_ULPS = {"erf": 16, "erfc": 16, "pow": 16, "atan2": 6, "atan": 5, "tan": 5, "tanh": 5}
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -39,7 +42,11 @@ class Backend:
     workarounds: Mapping[Workaround, tuple[str, ...]] = field(default_factory=dict)
     borrows: tuple[str, ...] = ()  # Backends whose workarounds may apply too.
 
-    # Numerics.
+    # Numerics: the legal ways in which its results differ from the CPU's.
     tf32: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # The flags that allow it.
+    has_tf32: Callable[[Stack], bool] = lambda _: True  # Whether the card has the hardware.
+    half_sums: str = ""  # Kernels that may keep a half type's sum in it, beyond those with atomics.
+    one_pass_variance: bool = False  # Norms may take the mean square less the squared mean.
+    winograd: bool = False  # Convolutions may use it, or FFT, which mix neighbouring terms.
     flushes_half_denormals: bool = False  # In matrix products and convolutions.
-    narrow_scans: bool = False  # A scan may keep its sum in a half type.
+    ulps: Mapping[str, float] = field(default_factory=dict)  # In float32, where above the usual 4.

@@ -1,6 +1,8 @@
 """NVIDIA's CUDA."""
 
-from fuzzer.backends.backend import Backend
+import re
+
+from fuzzer.backends.backend import GPU_ULPS, Backend
 from fuzzer.program.workarounds import Workaround
 
 BACKEND = Backend(
@@ -36,5 +38,9 @@ BACKEND = Backend(
         "matmul": ("cuda.matmul.allow_tf32",),
         "conv": ("cudnn.allow_tf32", "cuda.matmul.allow_tf32"),  # They fall back on products.
     },
-    narrow_scans=True,
+    has_tf32=lambda stack: not re.match(r"sm_[1-7]\d\b", stack.architecture),
+    half_sums="cumsum cumprod logcumsumexp nll_loss_forward nll_loss2d_forward",
+    one_pass_variance=True,
+    winograd=True,
+    ulps=GPU_ULPS,
 )

@@ -1,6 +1,7 @@
 """Any device that has no file of its own, and what torch says on every device."""
 
-from fuzzer.backends.backend import Backend
+from fuzzer.backends import cuda
+from fuzzer.backends.backend import GPU_ULPS, Backend
 
 BACKEND = Backend(
     "generic",
@@ -37,4 +38,10 @@ BACKEND = Backend(
     switches="PYTORCH_ALLOC_CONF TORCHDYNAMO_DISABLE",
     worker_defaults={"THP_MEM_ALLOC_ENABLE": "1"},  # Large host tensors get several times cheaper.
     borrows=("rocm", "zluda", "cuda"),  # It may be built on any of them.
+    # Whatever some healthy GPU does, an unknown one may.
+    half_sums=cuda.BACKEND.half_sums,
+    one_pass_variance=True,
+    winograd=True,
+    ulps=GPU_ULPS,
+    flushes_half_denormals=True,
 )

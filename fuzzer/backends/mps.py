@@ -1,6 +1,7 @@
 """Apple's Metal Performance Shaders."""
 
-from fuzzer.backends.backend import Backend
+from fuzzer.backends import cuda
+from fuzzer.backends.backend import GPU_ULPS, Backend
 
 BACKEND = Backend(
     "mps",
@@ -18,4 +19,8 @@ BACKEND = Backend(
     },
     switches="PYTORCH_ENABLE_MPS_FALLBACK PYTORCH_MPS_FAST_MATH PYTORCH_MPS_PREFER_METAL",
     machine_switches="PYTORCH_MPS_HIGH_WATERMARK_RATIO",
+    half_sums=cuda.BACKEND.half_sums,
+    one_pass_variance=True,
+    winograd=True,
+    ulps=GPU_ULPS,
 )

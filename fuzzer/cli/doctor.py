@@ -56,7 +56,7 @@ def _examine(pool: Pool) -> int:
                     except Stopped:
                         cells.append("no time")
                         continue
-                    healthy &= outcome.failure is None
+                    healthy &= outcome.failure is None or outcome.failure.symptom == "imprecise"
                     checked |= outcome.verdict == "passed"
                     cells.append(
                         outcome.failure.symptom.upper() if outcome.failure else outcome.verdict

@@ -25,6 +25,7 @@ def summary(finding: Summary) -> dict[str, object]:
         "id": finding.id,
         "status": finding.status,
         "title": finding.title,
+        "imprecise": finding.imprecise,
         "rule": (finding.rule and finding.rule.text) or None,
         "workaround": str(finding.workaround) if finding.workaround else None,
         "count": finding.count,

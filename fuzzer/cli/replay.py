@@ -82,7 +82,10 @@ def _replay_file(
         replayed = _replay_freeze(pool, case, limit, path.parent)
     else:
         replayed = _replay(Runner(pool), case, limit)
-    result, detail = replayed.result, replayed.detail
+    result: str = replayed.result
+    detail = replayed.detail
+    if replayed.failure and replayed.failure.symptom == "imprecise":
+        result, detail = "imprecise", f"{detail}; {replayed.failure.way().partition(': ')[2]}"
     if result == "does not reproduce":
         detail += f" on {pool.stack}"
         if flag := pool.stack.lacks(case.stack):

@@ -100,6 +100,7 @@ def _progress() -> Iterator[Callable[[Run], object]]:
 
 
 def _should_fail(findings: Findings, settings: Settings) -> bool:
+    faults = [finding for finding in findings.seen() if not finding.imprecise]
     if settings.baseline:
-        return any(map(findings.is_news, findings.seen())) or bool(findings.unfinished())
-    return settings.fail_on_finding and bool(findings.seen() or findings.unfinished())
+        return any(map(findings.is_news, faults)) or bool(findings.unfinished())
+    return settings.fail_on_finding and bool(faults or findings.unfinished())

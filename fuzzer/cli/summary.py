@@ -62,15 +62,17 @@ def _ops_left_out(run: Run) -> Iterator[str]:
 
 
 def _groups(findings: Findings) -> dict[str, list[Finding]]:
-    seen = findings.seen()
-    struck = {finding.id for finding in seen}
+    seen = [finding for finding in findings.seen() if not finding.imprecise]
+    struck = {finding.id for finding in findings.seen()}
+    unsure = findings.all("unconfirmed", "pending", "suspected freeze")
     others = [one for one in findings.all("confirmed") if one.id not in struck]
     passed = [one for one in others if one.id in findings.passed]
     return {
         "New or returned": [one for one in seen if findings.is_news(one)],
         "Still there": [one for one in seen if not findings.is_news(one)],
         "Fixed": [one for one in passed if one.fixed_on and one.id not in findings.was_fixed],
-        "Not confirmed": findings.all("unconfirmed", "pending", "suspected freeze"),
+        "Not confirmed": [one for one in unsure if not one.imprecise],
+        "Imprecise, but not wrong": [one for one in (*findings.seen(), *unsure) if one.imprecise],
         "Passing here, but not where they were found": [one for one in passed if not one.fixed_on],
         "Not checked in this run": [
             one for one in others if one.id not in findings.passed and not one.fixed_on

@@ -28,6 +28,7 @@ _SYMPTOMS = {
     "wrong shape": "gives the wrong shape",
     "wrong dtype": "gives the wrong dtype",
     "wrong missing": "gives no gradient",
+    "wrong random": "is not properly random",
     "overwrite": "overwrites another tensor",
     "freeze": "may have frozen the machine",
 }
@@ -59,6 +60,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     status: Status
     title: str
     device: str
+    imprecise: bool = False  # It is kept apart from the faults, and fails no CI.
     count: int = 1
     first_seen: str
     last_seen: str
@@ -117,7 +119,7 @@ def subject(failure: Failure) -> str:
 
 
 def title(failure: Failure) -> str:
-    symptom = _SYMPTOMS.get(failure.way()) or _SYMPTOMS[failure.symptom]
+    symptom = _SYMPTOMS.get(failure.way()) or _SYMPTOMS.get(failure.symptom) or failure.way()
     return f"{subject(failure)}: {failure.cause or symptom}"
 
 
@@ -130,6 +132,7 @@ def new_finding(status: Status, case: Case) -> Finding:
         status=status,
         title=title(failure),
         device=str(case.stack),
+        imprecise=failure.symptom == "imprecise",
         first_seen=now(),
         last_seen=now(),
         ops=(failure.op,),

@@ -22,6 +22,7 @@ from fuzzer.program.rules import Point
 
 CASE, FINDING, ORIGINAL = "case.msgpack", "finding.json", "original.msgpack"
 POINTS, TENSORS = "points.msgpack", "tensors.json"
+UNCONFIRMED, IMPRECISE = "unconfirmed", "imprecise"  # Folders in a corpus.
 CASE_FORMAT = "fuzzer case"
 
 
@@ -92,10 +93,10 @@ def read_summary(folder: Path) -> Summary:
         raise UsageError(f"{path}: damaged (it names an unknown flag)")
     # People rename and move folders, and the folder is what they see.
     status, folder = summary.status, Path(os.path.abspath(folder))
-    if folder.parent.name == "unconfirmed":
+    if folder.parent.name == UNCONFIRMED:
         status = "unconfirmed" if status == "confirmed" else status
     elif status != "suspected freeze":
-        status = "confirmed"
+        status, summary = "confirmed", replace(summary, imprecise=folder.parent.name == IMPRECISE)
     return replace(summary, id=folder.name, status=status)
 
 

@@ -13,6 +13,7 @@ from fuzzer.program.outcomes import Outcome
 from fuzzer.program.stacks import Stack
 
 _MOST_REASONS = 100
+_CHECKED = ("passed", "failed", "imprecise", "inconclusive")
 
 
 class Cell(Struct):
@@ -45,7 +46,7 @@ class Tally(Struct):
 
     @property
     def checked(self) -> int:
-        return sum(self.steps.get(verdict, 0) for verdict in ("passed", "failed", "inconclusive"))
+        return sum(self.steps.get(verdict, 0) for verdict in _CHECKED)
 
     def summary(self) -> str:
         counts = Counter(self.steps).most_common()

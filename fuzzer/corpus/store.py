@@ -20,9 +20,11 @@ from fuzzer.corpus.reading import (
     CASE,
     CASE_FORMAT,
     FINDING,
+    IMPRECISE,
     ORIGINAL,
     POINTS,
     TENSORS,
+    UNCONFIRMED,
     read_finding,
     read_summary,
 )
@@ -38,7 +40,7 @@ class Corpus:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.state = root / ".state"
-        self._apart = root / "unconfirmed"
+        self._apart, self._imprecise = root / UNCONFIRMED, root / IMPRECISE
         self._drafts = self.state / "drafts"
 
     def require(self) -> "Corpus":
@@ -50,7 +52,7 @@ class Corpus:
         """Confirmed findings come first."""
         return [
             folder
-            for parent in (self.root, self._apart)
+            for parent in (self.root, self._imprecise, self._apart)
             if parent.is_dir()
             for folder in sorted(parent.iterdir())
             if (folder / FINDING).exists() or (folder / CASE).exists()
@@ -71,7 +73,9 @@ class Corpus:
                     on_damage(error)
 
     def folder(self, finding: Summary) -> Path:
-        return (self.root if finding.status == "confirmed" else self._apart) / finding.id
+        if finding.status != "confirmed":
+            return self._apart / finding.id
+        return (self._imprecise if finding.imprecise else self.root) / finding.id
 
     def find(self, name: str) -> Path:
         """A finding's folder, from its path, its id or the start of either."""
@@ -96,7 +100,7 @@ class Corpus:
     @staticmethod
     def holding(folder: Path) -> "Corpus":
         parent = folder.absolute().parent
-        return Corpus(parent.parent if parent.name == "unconfirmed" else parent)
+        return Corpus(parent.parent if parent.name in (UNCONFIRMED, IMPRECISE) else parent)
 
     def check_writable(self) -> None:
         """Without creating anything."""

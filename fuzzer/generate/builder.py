@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from fuzzer.ops.table import OPS, may_run
+from fuzzer.ops.table import OPS, is_custom, may_run
 from fuzzer.program.cost import Meter
 from fuzzer.program.sizes import Dim, Shape, Size, names_in
 from fuzzer.program.steps import (
@@ -234,7 +234,14 @@ class Builder:
         self._steps.append(
             replace(step, work=work, scratch=scratch, tiles=tiles, attention=backend)
         )
-        if self._backward and 0 not in OPS[op].writes:
+        written = [step.args[place] for place in OPS[op].writes if place < len(step.args)]
+        self._steps = [
+            replace(one, written=True)
+            if isinstance(one, Input) and Ref(one.name) in written
+            else one
+            for one in self._steps
+        ]
+        if self._backward and not OPS[op].random and (0 not in OPS[op].writes or is_custom(op)):
             self._differentiable.add(step.name)
         return Tensor(Ref(step.name), step.shape or ())
 

@@ -63,7 +63,7 @@ def program_of(call: RecordedCall, result: tuple[int, ...] | None, backward: boo
         "y", call.op, tuple(map(tie, call.args)), {k: tie(v) for k, v in call.kwargs.items()}, shape
     )
     modes = {"backward": Backward(leaves) if differentiates else None, "autocast": call.autocast}
-    if not (OPS[call.op].tf32 or OPS[call.op].widens):
+    if not (OPS[call.op].product or OPS[call.op].widens):
         modes["autocast"] = None
     shapes = [one.shape or () for one in steps]
     demand = {"work": _work(call, shapes, shape), "scratch": _scratch(call, shapes, shape)}
@@ -87,7 +87,7 @@ def _scratch(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -
         return 0
     if OPS[call.op].unfused:
         return product(shapes[0][:-1]) * shapes[1][-2]  # Attention's scores.
-    if OPS[call.op].tf32 == "conv":  # Its unfolded windows.
+    if OPS[call.op].product == "conv":  # Its unfolded windows.
         wide, narrow = shapes[0], shape or shapes[0]
         if "transpose" in call.op:
             wide, narrow = narrow, wide
@@ -99,11 +99,11 @@ def _scratch(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -
 
 
 def _work(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -> Dim:
-    if not OPS[call.op].tf32 or len(shapes) < 2 or not shapes[1]:
+    if not OPS[call.op].product or len(shapes) < 2 or not shapes[1]:
         return 0
     if OPS[call.op].unfused:
         return product(shapes[0]) * shapes[1][-2] * 2
-    if OPS[call.op].tf32 == "conv":
+    if OPS[call.op].product == "conv":
         return product(shape or shapes[0]) * product(shapes[1][1:])
     left = shapes[1 if "add" in call.op else 0]
     return product(shape) * left[-1] if shape and left and OPS[call.op].reach == "axis" else 0

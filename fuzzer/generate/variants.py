@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fuzzer.generate.builder import Template
 from fuzzer.ops.table import OPS
-from fuzzer.program import edits
+from fuzzer.program import edits, probes
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import product
 from fuzzer.program.steps import (
@@ -27,6 +27,7 @@ from fuzzer.program.steps import (
     plain_values,
 )
 
+_PROBES = 0.25  # The share of sums that get values on which they must be exact.
 _DTYPE_WEIGHTS = {"float32": 12, "float16": 10, "bfloat16": 10, "float64": 1, "int64": 3, "bool": 2}
 _MODEL_DTYPE_WEIGHTS = {"float32": 10, "float16": 20, "bfloat16": 14}
 _UNUSUAL_VALUES = (
@@ -102,7 +103,11 @@ class Variant:
 
     def program(self) -> Program:
         steps = tuple(new for step in self._program.steps for new in self._vary(step))
-        return replace(self._program, steps=steps, dtype=self._dtype, deferred=self._deferred)
+        program = replace(self._program, steps=steps, dtype=self._dtype, deferred=self._deferred)
+        first = next(iter(program.calls()), None)
+        if first and OPS[first.op].sums and not first.tiles and self._rng.random() < _PROBES:
+            return probes.with_values(program, probes.sparse_values(program, first))
+        return program
 
     def _vary(self, step: Step) -> Iterator[Step]:
         if isinstance(step, Input):
@@ -147,7 +152,7 @@ class Variant:
 
     def _call(self, call: Call) -> Call:
         rng, op = self._rng, OPS[call.op]
-        if self._autocast and (op.tf32 or op.widens) and not call.tiles:
+        if self._autocast and (op.product or op.widens) and not call.tiles:
             call = replace(call, autocast=rng.choice(("float16", "bfloat16")))
         if call.name in self._template.differentiable and rng.random() < self._backward:
             operands = [ref for ref in call.operands() if self._is_differentiable(ref)]

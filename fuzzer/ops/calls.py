@@ -89,12 +89,16 @@ class Binding:
         return {f"arg{place}": arg for place, arg in enumerate(self.args)} | self.kwargs
 
     def written(self, call: Call) -> list[Tensor]:
-        return [self.args[place] for place in OPS[call.op].writes if self.args[place] is not None]
+        return [
+            self.args[place] for place in OPS[call.op].writes if torch.is_tensor(self.args[place])
+        ]
 
     def run(self, call: Call, function: Callable[..., Any]) -> list[Tensor]:
         """The results, followed by any other operands that the op writes."""
         result = function(*self.args, **self.kwargs)
-        results = list(result) if isinstance(result, tuple | list) else [result]
+        results = (
+            list(result) if isinstance(result, tuple | list) else [result] * (result is not None)
+        )
         return results + [t for t in self.written(call) if t is not result]
 
     def run_tiled(self, function: Callable[..., Any], tiles: int) -> list[Tensor]:

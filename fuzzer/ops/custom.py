@@ -24,12 +24,26 @@ KERNELS: dict[str, CustomKernel] = {}
 _running: list[Path] = []
 
 
-def kernel(name: str, function: Callable[..., Any], reference: Callable[..., Any]) -> str:
+def kernel(
+    name: str,
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    *,
+    writes: Sequence[int] = (),
+    random: bool = False,
+) -> str:
     """Register a `torch.library` op or a Python function, and return its name for `strategy`.
 
     `reference` takes the same arguments, as float64 tensors on the CPU.
+    writes: the positions of the arguments that it may change, in its forward or backward pass.
+    random: it draws random numbers, so its results are compared with the reference's as samples.
     """
-    op = CUSTOM + name
+    if not isinstance(writes, tuple | list) or not all(
+        type(n) is int and 0 <= n < 100 for n in writes
+    ):
+        raise ValueError("writes takes the positions of arguments, as in writes=[0]")
+    facts = [f"writes{place}" for place in sorted(set(writes))] + ["random"] * random
+    op = CUSTOM + ".".join([*facts, name]) if "." not in name else ""
     if not is_custom(op):
         raise ValueError(f"{name!r} is not a name like fused_gelu")
     alias = op.replace(".", "_")

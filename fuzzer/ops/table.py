@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 # How far one result element reaches: to one element of each operand, along an axis, over a whole
-# operand, or to wherever indices and windows send it (such sums may use atomics at low precision).
+# operand, or to wherever indices and windows send it.
 Reach = Literal["element", "axis", "whole", "scatter"]
 
 
@@ -16,33 +16,42 @@ class Op:
     formula: str | None = None  # A function of `fuzzer.runtime.formulas`, with the same signature.
     unfused: bool = False  # The formula is always the reference.
     widens: bool = False  # The forward pass must not overflow a half type on the way.
-    tf32: Literal["matmul", "conv"] | None = None
+    product: Literal["matmul", "conv"] | None = None
     picks: bool = False  # It returns indices, and any among ties are right.
     view: bool = False
     several: bool = False  # It returns a tuple.
-    resamples: bool = False  # It computes coordinates in float32.
-    scans: bool = False
-    totals: bool = False  # It keeps a sum in the working type on the way to a smaller result.
+    relative: bool = (
+        False  # Nothing cancels in its forward pass, so small results are accurate too.
+    )
+    sums: bool = False  # Each pass only adds up products, so it is exact on small whole numbers.
     writes: tuple[int, ...] = ()  # Positions of the operands that it changes.
     random: tuple[float, float] | None = None  # The range of its draws.
     basic: bool = False  # A stack that refuses it in float32 is broken, not merely incomplete.
 
 
-CUSTOM = "user."  # Starts the name of a user's own kernel. Only a strategy file can supply one.
+# Starts the name of a user's own kernel, which only a strategy file can supply. The name holds its
+# facts too, as in "user.writes0.random.dropout_", so that a case can be rendered without that file.
+CUSTOM = "user."
+_ANY = (-1e300, 1e300)
 
 
 class _Table(dict[str, Op]):
     def __missing__(self, name: str) -> Op:
         if not is_custom(name):
             raise KeyError(name)
-        return Op(reach="whole")
+        facts = name.split(".")[1:-1]
+        writes = tuple(int(fact.removeprefix("writes")) for fact in facts if fact != "random")
+        return Op(reach="whole", writes=writes, random=_ANY if "random" in facts else None)
 
 
 OPS = _Table()
 
 
 def is_custom(name: str) -> bool:
-    return re.fullmatch(r"user\.[A-Za-z]\w{0,60}", name, re.ASCII) is not None
+    return (
+        re.fullmatch(r"user(\.writes\d\d?){0,9}(\.random)?\.[A-Za-z]\w{0,60}", name, re.ASCII)
+        is not None
+    )
 
 
 def may_run(name: str) -> bool:
@@ -98,13 +107,13 @@ _add("Tensor", "add_ sub_ mul_ div_ exp_ sigmoid_ tanh_ addcmul_ lerp_")
 _add("F", "leaky_relu prelu hardswish hardsigmoid softsign glu logsigmoid softplus elu selu celu")
 _add("F", "gelu silu mish", widens=True)
 
-_add("torch", "matmul mm bmm mv dot addmm addmv baddbmm einsum", reach="axis", tf32="matmul")
-_add("F", "linear", reach="axis", tf32="matmul")
-_add("F", "scaled_dot_product_attention", reach="axis", tf32="matmul", widens=True, unfused=True)
-_add("F", "conv1d conv2d conv3d", reach="whole", tf32="conv")
-_add("F", "conv_transpose1d conv_transpose2d conv_transpose3d", reach="whole", tf32="conv")
+_add("torch", "matmul mm bmm mv dot addmm addmv baddbmm einsum", reach="axis", product="matmul")
+_add("F", "linear", reach="axis", product="matmul")
+_add("F", "scaled_dot_product_attention", reach="axis", product="matmul", widens=True, unfused=True)
+_add("F", "conv1d conv2d conv3d", reach="whole", product="conv")
+_add("F", "conv_transpose1d conv_transpose2d conv_transpose3d", reach="whole", product="conv")
 _add("torch", "softmax log_softmax", reach="axis", widens=True)
-_add("torch", "cumsum cumprod logcumsumexp", reach="axis", scans=True)
+_add("torch", "cumsum cumprod logcumsumexp", reach="axis")
 _add("torch", "sum nansum prod logsumexp linalg.vector_norm", reach="axis")
 _add("torch", "mean var std var_mean", reach="axis", widens=True)
 _add("F", "normalize cosine_similarity", reach="axis")
@@ -121,7 +130,7 @@ _add(
     fold embedding_bag""",
     reach="scatter",
 )
-_add("F", "interpolate grid_sample", reach="scatter", resamples=True)
+_add("F", "interpolate grid_sample", reach="scatter")
 _add("torch", "scatter_add scatter_reduce index_add index_put", reach="scatter")
 _add("Tensor", "index_add_ scatter_add_ index_put_", reach="scatter")
 
@@ -138,7 +147,6 @@ _add(
     linalg.cross linalg.vecdot linalg.matrix_power special.entr special.erfcx special.expit
     special.log_ndtr special.ndtr special.xlog1py special.i1""",
     reach="whole",
-    tf32="matmul",
 )
 _add(
     "F",
@@ -147,7 +155,6 @@ _add(
     hinge_embedding_loss poisson_nll_loss gaussian_nll_loss triplet_margin_loss
     multilabel_soft_margin_loss""",
     reach="whole",
-    tf32="matmul",
 )
 _add(
     "torch",
@@ -170,7 +177,18 @@ _amend(
     torch.split torch.chunk torch.unbind torch.diagonal""",
     view=True,
 )
-_amend("torch.logsumexp F.embedding_bag", totals=True)
+_amend(
+    "torch.softmax torch.prod torch.cumprod torch.var torch.std torch.linalg.vector_norm",
+    relative=True,
+)
+_amend(
+    """torch.matmul torch.mm torch.bmm torch.mv torch.dot torch.addmm torch.addmv torch.baddbmm
+    torch.einsum F.linear F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d
+    F.conv_transpose3d torch.sum torch.nansum torch.mean torch.cumsum torch.scatter_add torch.index_add
+    torch.index_put Tensor.index_add_ Tensor.scatter_add_ Tensor.index_put_ F.fold F.unfold F.embedding
+    F.embedding_bag torch.index_select torch.gather torch.take_along_dim Tensor.__getitem__""",
+    sums=True,
+)
 _amend("F.batch_norm", writes=(1, 2))
 _amend(
     """torch.add torch.mul torch.sum torch.mm torch.bmm torch.matmul torch.softmax

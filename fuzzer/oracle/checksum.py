@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from fuzzer.oracle import sums
 from fuzzer.oracle.numerics import Numerics
-from fuzzer.oracle.precision import Precision
-from fuzzer.oracle.reference import Reference, root_mean_square
+from fuzzer.oracle.precision import TF32, Precision
+from fuzzer.oracle.reference import Reference
 from fuzzer.program.sizes import value_of
 from fuzzer.program.steps import Ref
 
@@ -47,8 +48,14 @@ def agrees(got: Tensor, reference: Reference, numerics: Numerics) -> bool:
     operands |= {ref: _folded(tensor, -1, signs) for ref, tensor in bias}
     [expected] = Reference(reference.call, reference.program, operands, by_formula=False).expected
     folded = _folded(got, -1, signs)
-    rtol = Precision.of(reference, got.dtype, numerics).rtol(terms=first.shape[-1])
-    allowed = _ALLOWED_BOUNDS * rtol * root_mean_square(expected) / math.sqrt(_GROUP)
+    precision = Precision.of(reference, [got], numerics)
+    roundoff = (
+        TF32 if got.dtype == torch.float32 and "matmul" in numerics.tf32 else precision.roundoff
+    )
+    rtol = 2 * roundoff + 2 * math.sqrt(first.shape[-1]) * precision.inner
+    typical = torch.linalg.vector_norm(expected).item() / math.sqrt(expected.numel() * _GROUP)
+    is_probe = sums.are_whole([first.flatten()[:4096], second[..., :1, :1]])  # So it must be exact.
+    allowed = 0 if is_probe else _ALLOWED_BOUNDS * rtol * typical
     return folded.shape == expected.shape and bool((folded - expected).abs_().max() <= allowed)
 
 

@@ -41,9 +41,9 @@ def wrong_shape(index: int, got: Sequence[int], expected: Sequence[int]) -> Mism
     )
 
 
-def wrong_dtype(index: int, got: Tensor, expected: str) -> Mismatch:
+def wrong_dtype(index: int, got: Tensor, expected: torch.dtype) -> Mismatch:
     found = Mismatch(index, tuple(got.shape), got.numel(), kind="dtype")
-    return replace(found, got=str(got.dtype), expected=expected)
+    return replace(found, got=str(got.dtype), expected=str(expected))
 
 
 def picture(wrong: Tensor) -> tuple[str, ...]:

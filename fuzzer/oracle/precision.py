@@ -1,72 +1,79 @@
-"""The precision that torch promises for one call on one device."""
+"""The arithmetic that a kernel may use for one call."""
 
-import math
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from fuzzer.ops.table import is_custom
 from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.reference import Reference
 
 SINGLE = 2.0**-24
-_TF32 = 2.0**-10  # Tensor cores may truncate rather than round.
-_ATTENTION_WIDENS = torch.__version__ >= "2.5"  # Until then its math backend stayed in half.
-# Float32 allows for fast maths, good to two units in the last place. Float64 is held to less than
-# it can do, because the reference has no more precision than it.
-_ROUNDOFFS = {
+TF32 = 2.0**-10  # Tensor cores may truncate rather than round.
+HALVES = (torch.float16, torch.bfloat16)
+# Float64 is held to less than it can do, because the reference has no more precision than it.
+ROUNDOFFS = {
     torch.bfloat16: 2.0**-8,
     torch.float16: 2.0**-11,
-    torch.float32: 4 * SINGLE,
-    torch.float64: 2.0**-40,
+    torch.float32: SINGLE,
+    torch.float64: 2.0**-44,
 }
 
 
 @dataclass(frozen=True)
 class Precision:
-    roundoff: float
-    accumulator: float  # The roundoff of sums.
-    floor: float  # Results and intermediates this small may be flushed to zero.
-    inner_max: float  # An intermediate above this may overflow.
-    margin: float  # An error must exceed its bound this many times to be a finding.
-    narrow_sums: bool  # Sums may be kept at `roundoff`, as atomic adds are.
+    numerics: Numerics
+    working: torch.dtype  # Any intermediate may be rounded to it.
+    widens: bool = False  # Intermediates have at least float32's range all the same.
+    casts: bool = False  # Operands are rounded to it too, as under autocast.
+    # These go beyond what is promised.
+    drifts: bool = False  # The roundings of a long sum may all go one way.
+    half_sums: bool = False
+    one_pass_variance: bool = False
 
-    def summing(self, terms: int) -> float:
-        return 2 * math.sqrt(terms) * self.accumulator
+    def but(self, **changes: Any) -> "Precision":
+        return dataclasses.replace(self, **changes)
 
-    def rtol(self, terms: int) -> float:
-        """The likely error of a sum of this many terms, once it is rounded."""
-        return 2 * self.roundoff + self.summing(terms)
+    @property
+    def roundoff(self) -> float:
+        return ROUNDOFFS[self.working]
+
+    @property
+    def inner(self) -> float:
+        """The roundoff of accumulators, and of the maths inside one kernel."""
+        return min(self.roundoff, SINGLE)
+
+    @property
+    def floor(self) -> float:
+        """A value may be off by this much however small it is. Wider denormals may be flushed."""
+        return 2.0**-24 if self.working == torch.float16 else torch.finfo(self.working).tiny
+
+    @property
+    def largest(self) -> float:
+        """Above this, an intermediate overflows."""
+        return torch.finfo(
+            torch.float32 if self.widens and self.working in HALVES else self.working
+        ).max
 
     @classmethod
-    def of(cls, reference: Reference, result: torch.dtype, numerics: Numerics) -> "Precision":
-        op, call, backward = reference.op, reference.call, reference.gradient is not None
-        dtypes = {result, *(t.dtype for t in reference.operands.values())}
-        if call.autocast:
-            dtypes.add(getattr(torch, call.autocast))
-        if reference.gradient is not None:
-            dtypes.add(reference.gradient.dtype)
-        floats = dtypes & _ROUNDOFFS.keys()
-        roundoff = max(_ROUNDOFFS[dtype] for dtype in floats)
-        if torch.float32 in floats and op.tf32 in numerics.tf32:
-            roundoff = max(roundoff, _TF32)
-        double = floats == {torch.float64}
-        wide = torch.finfo(torch.float64 if double else torch.float32)
-        floor, largest = wide.tiny, wide.max
-        if torch.float16 in floats:
-            flushes = op.tf32 and numerics.flushes_half_denormals
-            floor, largest = 2.0**-14 if flushes else 2.0**-24, torch.finfo(torch.float16).max
-        widens = op.widens and not backward and (_ATTENTION_WIDENS or not op.unfused)
-        accumulates_in_half = op.tf32 and numerics.half_accumulation
+    def of(cls, reference: Reference, got: Sequence[Tensor], numerics: Numerics) -> "Precision":
+        op, call, gradient = reference.op, reference.call, reference.gradient
+        dtypes = {tensor.real.dtype for tensor in got}
+        dtypes |= {getattr(torch, call.autocast)} if call.autocast else set()
+        if gradient is not None or is_custom(call.op):
+            operands = [*reference.operands.values(), *([] if gradient is None else [gradient])]
+            dtypes |= {tensor.real.dtype for tensor in operands}
+        working = max(dtypes & ROUNDOFFS.keys(), key=ROUNDOFFS.__getitem__)
+        # Until torch 2.5, attention's math backend stayed in half.
+        widens = op.widens and gradient is None and (torch.__version__ >= "2.5" or not op.unfused)
         return cls(
-            roundoff=roundoff,
-            accumulator=roundoff if double else SINGLE,
-            floor=floor,
-            inner_max=wide.max if widens else largest,
-            margin=2 if roundoff > 1e-5 else 8,
-            narrow_sums=bool(
-                op.reach == "scatter"
-                or accumulates_in_half
-                or (op.scans and numerics.narrow_scans)
-                or (op.tf32 == "conv" and backward)
-            ),
+            numerics,
+            working,
+            widens,
+            bool(call.autocast),
+            one_pass_variance=numerics.one_pass_variance,
         )

@@ -1,71 +1,269 @@
 """Simulates a kernel's rounding inside a float64 computation."""
 
+import contextlib
 import functools
+import math
 import random
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fuzzer.oracle import models, sums
+from fuzzer.oracle.precision import HALVES, TF32, Precision
+from fuzzer.oracle.sums import Terms
+from fuzzer.runtime import kernels, recipes
 from fuzzer.runtime.kernels import Interceptor
 
 # Kernels that only move or select values, and so round nothing.
-_NEVER_ROUND = re.compile(
-    "max|min$|median|sort|topk|kth|clamp|where|clone|copy|view|cat|stack|neg|abs|sgn"
-    "|sign|ones|zeros|full|empty|scalar|fill|relu$|gather|index_select|detach"
+_EXACT = re.compile(
+    "a?m(ax|in)(imum)?|f?m(ax|in)|median|sort|topk|kthvalue|clamp.*|where|clone|copy|to_copy|cat|stack|neg|abs"
+    "|sgn|sign|(new_)?(ones|zeros?|full)(_like)?|scalar_tensor|fill|masked_.*|relu|hardtanh.*|gather"
+    "|index(_select|_copy|_fill)?|scatter|embedding|flip|roll|tri[lu]|repeat|im2col|pixel_.*|.*_pad_nd"
+    "|.*_pad.d|.*max_pool.d(_with_indices)?|upsample_nearest(_exact)?.d|floor|ceil|round|trunc"
+    "|eq|ne|[lg][te]|is(nan|inf)|(logical|bitwise)_.*|any|all|arg(max|min)|nonzero|bucketize"
+    "|nan_to_num|(threshold|select|slice|diagonal)_backward"
 )
-# Kernels that add to 1 and then take it away, so that their error doesn't shrink with the result.
+# One operation, which is rounded once.
+_ARITHMETIC = re.compile(
+    "add|sub|rsub|mul|div|reciprocal|r?sqrt|remainder|fmod|floor_divide|arange"
+)
+# One function of a maths library. It may reduce its argument in float32.
+_FUNCTIONS = re.compile("exp(2|m1)?|log(2|10|1p)?|a?(sin|cos|tan)h?|atan2|erfc?|sigmoid|pow|hypot")
+# Fast versions of these bound their absolute error, and not their relative one.
+_ABSOLUTE = re.compile("erfc?|tanh|sin|cos|log(2|10)?")
+# Fused kernels that add to 1 and then take it away, so that their error doesn't shrink with the result.
 _THROUGH_ONE = re.compile(
-    "log_softmax$|logsumexp|logcumsumexp$|logaddexp$|log_sigmoid|softplus|^c?elu|cross_entropy|erfc"
+    "logcumsumexp|logaddexp2?|log_sigmoid_forward|softplus|c?elu|binary_cross_entropy"
 )
-# Fast versions of these bound their absolute error, at float32's precision.
-_FAST_MATHS = re.compile("erf|tanh|sin|cos|log|log2|log10")
+_WHOLE = ("logcumsumexp", "arange", "celu")  # Wrappers that are better judged as one kernel.
+_USUAL_ULPS = 4
+_WINOGRAD = 4  # Roundoffs of the largest sum nearby, which its transforms spread around.
 _POOL = 16381
+_LOUD = 2.5  # Louder noise finds jumps, as when a saturated softmax switches keys.
+OVERFLOW = -1  # The trial in which nothing is rounded, and all that can overflow does.
 
 
 @functools.cache
 def _noise_pool() -> Tensor:
-    return torch.rand(2 * _POOL, dtype=torch.float64, generator=torch.Generator()) * 2 - 1
+    """Of size one half to one, so that a single rounding never looks harmless by luck."""
+    noise = torch.rand(2 * _POOL, dtype=torch.float64, generator=torch.Generator()) - 0.5
+    return noise + noise.sign() / 2
 
 
 class Rounding(Interceptor):
-    """Moves every intermediate of a float64 computation by up to one roundoff, at random."""
+    """One trial. The same trial of the same call always gives the same result."""
 
-    def __init__(self, roundoff: float, floor: float) -> None:
+    def __init__(self, precision: Precision, trial: int) -> None:
         super().__init__()
-        self._roundoff, self._floor = roundoff, floor
-        self._random = random.Random(0)  # The same case always gets the same verdict.
-        self.largest = 0.0
-        self.coherent = False  # Equal values round alike, so their errors need not cancel.
+        self.precision, self._overflows = precision, trial == OVERFLOW
+        self._random = random.Random(trial)
+        # Equal values round alike, so their errors need not cancel.
+        self._by_value = trial % 2 == 1
+        self.gain = _LOUD if trial % 4 >= 2 else 1.0
+        # Noise in a mean makes a variance, which damps what follows. Real means are often exact.
+        self._spares_sums = trial % 8 in (4, 5)
+        self.roundings = 0
+        self.met: set[str] = set()  # Of "sum" and "variance".
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        exact = recipes.exact(tensor)
+        if not tensor.is_floating_point():
+            return exact
+        if self.precision.casts and not self._spares_sums:
+            cast = tensor.to(self.precision.working).double()
+            self._move(exact, self.precision.roundoff * exact.abs() * (cast != exact))
+        if self._by_value and not self._overflows:
+            exact.masked_fill_(
+                exact.abs() < torch.finfo(torch.float32).tiny * (tensor.dtype != torch.float64), 0
+            )
+        return exact
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
-        if func.is_view or func._schema.is_mutable or not isinstance(result, Tensor):
-            return result
-        if _NEVER_ROUND.search(name.replace("softmax", "")):
-            return result
-        if _FAST_MATHS.fullmatch(name):
-            return self.shake(result, min(self._roundoff, 2.0**-22))
-        return self.shake(result, self._roundoff if _THROUGH_ONE.search(name) else 0)
+        kwargs, name = kwargs or {}, kernels.plain_name(func)
+        if not kernels.launches_kernel(func) or _EXACT.fullmatch(name) or _only_selects(name, args):
+            return func(*args, **kwargs)
+        if model := models.of_kernel(name, func, args, kwargs):
+            with self:
+                return model()
+        if sums.is_sum(name):
+            return self._sum(name, func, args, kwargs)
+        if kernels.is_wrapper(func, "cpu") and not func._schema.is_mutable and name not in _WHOLE:
+            with contextlib.suppress(RuntimeError, TypeError), self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        return self._other(name, func, args, kwargs)
 
-    def shake(self, tensor: Tensor, absolute: float = 0) -> Tensor:
-        if not tensor.is_floating_point() or not tensor.numel():
+    def blur(self, tensor: Tensor, amount: Tensor) -> Tensor:
+        """For an error that a model knows of."""
+        with torch.utils._python_dispatch._disable_current_modes():
+            return self._move(tensor.detach().clone(), amount)
+
+    def _other(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        precision = self.precision
+        is_simple = _ARITHMETIC.fullmatch(name) and kwargs.get("alpha", 1) in (1, 2, -1, -2)
+        is_function = _FUNCTIONS.fullmatch(name)
+        # A fused kernel may cancel inside, which looks like a small change to its operands.
+        shake = 0 if is_simple else 2 * precision.inner if is_function else self._step(name)
+        written = args[0] if func._schema.is_mutable else None
+        args = [self._shaken(arg, shake, arg is written) for arg in args] if shake else args
+        result = func(*args, **kwargs)
+        for one in _inexact(result):
+            size = one.abs().nan_to_num_(0, 0)
+            amount = size * self._step(name)
+            if _ABSOLUTE.fullmatch(name) or _THROUGH_ONE.fullmatch(name):
+                amount += 4 * precision.inner if is_function else self._step(name)
+            if not (is_simple or is_function or _is_pointwise(name, func, args, one)):
+                amount = self._unknown(name, args, one, amount)
+            # These halve an exponential, which may overflow first.
+            self._round(one, amount, reach=0.49 if name in ("sinh", "cosh") else 0.99)
+        return result
+
+    def _step(self, name: str) -> float:
+        """The relative error of one kernel. The margin for a finding is four times this."""
+        ulps = self.precision.numerics.ulps.get(name, _USUAL_ULPS)
+        return self.precision.roundoff + ulps * self.precision.inner
+
+    def _unknown(self, name: str, args: Any, result: Tensor, amount: Tensor) -> Tensor:
+        """It may sum along any axis, or all of them."""
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        count = max([1, *(max(t.numel() // result.numel(), *t.shape, 1) for t in tensors)])
+        size = result.abs().nan_to_num_(0, 0)
+        self.met.add("sum")
+        unit = self.precision.roundoff if self._keeps_half(name) else self.precision.inner
+        if "prod" in name:  # Its roundings are all relative.
+            return amount + size * math.sqrt(count) * self.precision.roundoff
+        drift = min(count * unit / 4, 1) * self.precision.drifts
+        return amount + (size + size.square().mean().sqrt() + ("logcum" in name)) * (
+            math.sqrt(count) * unit + drift
+        )
+
+    def _keeps_half(self, name: str) -> bool:
+        legal = sums.is_atomic(name) or name in self.precision.numerics.half_sums
+        return self.precision.working in HALVES and (legal or self.precision.half_sums)
+
+    def _sum(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.met.add("sum")
+        if self._spares_sums:
+            return func(*args, **kwargs)
+        precision, numerics = self.precision, self.precision.numerics
+        kind = "conv" if name in sums.CONVOLUTIONS else "matmul" if name in sums.PRODUCTS else ""
+        partial = precision.roundoff
+        if kind and precision.working == torch.float32 and numerics.tf32 & {kind}:
+            partial = 2 * TF32
+        flushes = kind and precision.working == torch.float16 and numerics.flushes_half_denormals
+        if flushes and self._by_value and not self._overflows:
+            args = [_flushed(arg) for arg in args]
+        all_terms = sums.terms(name, func, args, kwargs)
+        whole = sums.is_plain(name) and sums.are_whole(args)
+        unit = precision.roundoff if self._keeps_half(name) else precision.inner
+        drifts = precision.drifts or unit > precision.inner
+        repetitive = drifts and sums.are_repetitive(name, args)
+        result = func(*args, **kwargs)
+        for one, terms in zip(result if isinstance(result, tuple) else [result], all_terms):
+            if one is None or terms is None or not one.numel():
+                continue
+            size = one.abs().nan_to_num_(0, 0)
+            # Partial sums may be rounded to the working type before they meet.
+            reach = torch.minimum(size + 2 * terms.typical, terms.total + size)
+            amount = reach * (partial + unit * (terms.number - 1).clamp(min=0).sqrt() / 2)
+            inexact = (size + 4 * terms.typical > 1 / partial) | (not whole)
+            amount *= inexact
+            if drifts:
+                coherent = terms.total if repetitive else (size - 3 * terms.typical).clamp_(min=0)
+                drift = coherent * (terms.number * unit / 4).clamp(max=0.25) * inexact
+                if self._by_value and not self._overflows:  # It goes one way in every element.
+                    share = self._random.choice((-1, 1)) * self._random.uniform(0.5, 1.5)
+                    one.sub_(one.sign() * drift * self.gain * share)
+                else:
+                    amount += drift
+            if sums.resamples(name):
+                side = max(n for tensor in (one, args[0]) for n in tensor.shape[2:])
+                amount += terms.total * (partial / 2 + 2 * side * precision.inner)
+            if kind == "conv" and numerics.winograd and _may_transform(func, args):
+                mixing = terms.typical.max() * _WINOGRAD * precision.roundoff
+                amount += mixing.clamp(max=0.12) if whole else mixing
+            if self._overflows:
+                self._overflow_sum(name, one, size + 3 * terms.typical, terms)
+            self._round(one, amount + 2.0**-15 * bool(flushes and not whole))
+        return result
+
+    def _overflow_sum(self, name: str, result: Tensor, reach: Tensor, terms: Terms) -> None:
+        is_mean = name.startswith(("mean", "embedding_bag", "nll_loss")) and "backward" not in name
+        scale = terms.number if is_mean and not self.precision.widens else 1  # It may divide last.
+        partials = torch.minimum(reach, terms.total) * scale
+        too_large = (partials > self.precision.largest) & result.isfinite()
+        result.copy_(torch.where(too_large, result.sign().add_(0.5).sign_() * math.inf, result))
+
+    def _shaken(self, arg: Any, step: float, in_place: bool) -> Any:
+        if not isinstance(arg, Tensor) or arg.dtype != torch.float64 or not arg.numel():
+            return arg
+        return self._move(arg if in_place else arg.clone(), arg.abs().nan_to_num_(0, 0) * step)
+
+    def _round(self, result: Tensor, amount: Tensor, reach: float = 0.99) -> None:
+        self.roundings += 1
+        if self._overflows:
+            too_large = result.abs() > reach * self.precision.largest
+            result.copy_(torch.where(too_large, result * math.inf, result))
+        else:
+            self._move(result, amount.add_(result != 0, alpha=self.precision.floor))
+
+    def _move(self, tensor: Tensor, amount: Tensor) -> Tensor:
+        """In place. A value that is not zero by cancellation keeps its sign."""
+        if self._overflows or not tensor.numel():
             return tensor
-        size = tensor.abs()
-        self.largest = max(self.largest, size.nan_to_num(0, 0).max().item())
-        noise = self._by_value(size) if self.coherent else self._by_place(size)
-        moved = (size * (1 + self._roundoff * noise)).add_(noise, alpha=self._floor).clamp_(min=0)
-        moved = moved.masked_fill_(size == 0, 0).add_(noise, alpha=absolute)
-        moved = torch.where(tensor.signbit(), -moved, moved)
-        return torch.empty_like(tensor).copy_(moved)
+        if tensor.is_complex():
+            for part in tensor.real, tensor.imag:
+                self._move(part, amount)
+            return tensor
+        noise = self._noise_by_value(tensor) if self._by_value else self._noise_by_place(tensor)
+        moved = torch.addcmul(tensor, amount, noise, value=self.gain)
+        is_tiny = (amount <= 2 * self.precision.floor) & (moved * tensor.sign() < 0)
+        return tensor.copy_(moved.masked_fill_(is_tiny, 0))
 
-    def _by_place(self, size: Tensor) -> Tensor:
-        start, count = self._random.randrange(_POOL), size.numel()
+    def _noise_by_place(self, tensor: Tensor) -> Tensor:
+        start, count = self._random.randrange(_POOL), tensor.numel()
         noise = _noise_pool()[start : start + min(count, _POOL)]
-        return noise.repeat(count // _POOL + 1)[:count].view(size.shape)
+        return (noise if count <= _POOL else noise.repeat(count // _POOL + 1)[:count]).view(
+            tensor.shape
+        )
 
-    def _by_value(self, size: Tensor) -> Tensor:
-        phase = size.frexp().mantissa.mul_(self._random.uniform(1e4, 1e5)).nan_to_num_(0, 0)
-        return phase.sin_().sign_()
+    def _noise_by_value(self, tensor: Tensor) -> Tensor:
+        digits = tensor.frexp().mantissa.div_(self.precision.roundoff).round_().nan_to_num_(0, 0, 0)
+        places = digits.long().abs_().remainder_(_POOL).mul_(self._random.randrange(1, _POOL))
+        noise = _noise_pool()[places.add_(self._random.randrange(_POOL)).remainder_(_POOL)]
+        return torch.where(tensor < 0, -noise, noise)
+
+
+def _inexact(result: Any) -> list[Tensor]:
+    results = result if isinstance(result, tuple | list) else [result]
+    tensors = (one for one in results if isinstance(one, Tensor) and one.numel())
+    return [one for one in tensors if one.is_floating_point() or one.is_complex()]
+
+
+def _only_selects(name: str, args: Sequence[Any]) -> bool:
+    if name == "scatter_reduce":
+        return args[4] in ("amax", "amin")
+    return name.startswith("index_put") and not any(arg is True for arg in args[3:4])
+
+
+def _is_pointwise(name: str, func: Any, args: Sequence[Any], result: Tensor) -> bool:
+    """Torch's tag is missing from most activations' gradients."""
+    if getattr(torch.Tag, "pointwise", None) in func.tags:
+        return True
+    return (
+        re.search("elu|hard|soft(plus|shrink)|sigmoid|tanh|loss|entropy|mish|silu", name)
+        is not None
+    )
+
+
+def _flushed(arg: Any) -> Any:
+    is_float = isinstance(arg, Tensor) and arg.is_floating_point()
+    return arg.masked_fill(arg.abs() < 2.0**-14, 0) if is_float else arg
+
+
+def _may_transform(func: Any, args: Sequence[Any]) -> bool:
+    named = dict(zip((parameter.name for parameter in func._schema.arguments), args))
+    is_dense = {*named["stride"], *named["dilation"]} == {1}
+    return is_dense and math.prod(named["weight"].shape[2:]) > 1

@@ -8,7 +8,7 @@ from msgspec import Struct
 from fuzzer.program.rules import Kernel
 from fuzzer.program.steps import Input, Program, Ref, Step, op_of
 
-Symptom = Literal["crash", "hang", "error", "wrong", "overwrite", "freeze"]
+Symptom = Literal["crash", "hang", "error", "wrong", "imprecise", "overwrite", "freeze"]
 # "reference" is all of our own work on the host.
 Phase = Literal[
     "start", "open", "idle", "upload", "kernel", "backward", "synchronize", "download", "reference"
@@ -16,6 +16,7 @@ Phase = Literal[
 Verdict = Literal[
     "passed",
     "failed",
+    "imprecise",  # Only a shortcut, such as a sum in half precision, explains the difference.
     "inconclusive",  # Rounding could explain the difference, but need not.
     "unjudged",  # An operand had overflowed, so torch defines no answer.
     "unsupported",
@@ -26,7 +27,8 @@ Verdict = Literal[
     "lost",  # The worker was killed from outside, or died in the CPU reference.
     "fuzzer error",  # Our own code raised. It says nothing of the device.
 ]
-SILENT: tuple[Symptom, ...] = ("wrong", "overwrite")  # The worker survives these.
+SILENT: tuple[Symptom, ...] = ("wrong", "imprecise", "overwrite")  # The worker survives these.
+HALF_SUMS = "its sums are kept in half precision"
 
 BETWEEN_CALLS = "between calls"  # The op of a death that no call is known to have caused.
 
@@ -52,7 +54,12 @@ class Mismatch(Struct, frozen=True, omit_defaults=True):
     by_formula: bool = False  # The reference was the textbook formula.
     picture: tuple[str, ...] = ()  # Rows of `#` for wrong and `.` for right.
     victim: Ref | None = None  # The tensor that was overwritten.
-    kind: Literal["values", "shape", "dtype", "missing"] = "values"
+    kind: Literal["values", "shape", "dtype", "missing", "random"] = "values"
+    bias: float = (
+        0.0  # If set, the elements are this much too large together, and `rtol` bounds that.
+    )
+    excuse: str = ""  # The shortcut that would explain it.
+    complex: bool = False  # Places have one more axis, for the real and the imaginary part.
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -69,6 +76,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     def way(self) -> str:
         """Equal for failures of the same kind, whatever their sizes and addresses."""
+        if self.mismatch and self.symptom == "imprecise":
+            return f"imprecise: {self.mismatch.excuse}"
         if self.mismatch and self.mismatch.kind != "values":
             return f"{self.symptom} {self.mismatch.kind}"
         if self.symptom != "error":
@@ -111,4 +120,5 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     peak_bytes: int = 0
     tensors: dict[str, SavedTensor] = {}
     launched: tuple[str, ...] = ()  # The driver's names for the kernels.
+    lead: Program | None = None  # The failure is in this program, made to settle a doubt.
     span: tuple[float, float] = (0, 0)  # When the failing phase began and ended, by `perf_counter`.

@@ -46,9 +46,9 @@ Arg = Atom | tuple[Atom, ...]
 class Values(Struct, frozen=True, omit_defaults=True):
     """A recipe for a tensor's contents. Each kind is a function in `fuzzer.runtime.recipes`."""
 
-    kind: Literal["uniform", "constant_rows", "nonfinite", "integers", "distinct", "keep_mask"] = (
-        "uniform"
-    )
+    kind: Literal[
+        "uniform", "sparse", "constant_rows", "nonfinite", "integers", "distinct", "keep_mask"
+    ] = "uniform"
     low: float | int = -2.0
     high: float | int | Size = 2.0
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0

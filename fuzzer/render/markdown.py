@@ -149,10 +149,12 @@ def tolerance(mismatch: Mismatch) -> str:
     if not mismatch.rtol and not mismatch.atol:
         return "No rounding is involved, so the values must be equal."
     reference = "the textbook formula" if mismatch.by_formula else "the same op"
+    bound = f"less than {mismatch.atol} + {mismatch.rtol} times the expected magnitude"
     return (
         f"The expected value is {reference} on the CPU in float64, on the same inputs. Rounding "
-        f"every input and intermediate accounts for less than {mismatch.atol} + {mismatch.rtol} "
-        "times the expected magnitude."
+        f"accounts for {f'a bias of less than {mismatch.rtol:.2%}' if mismatch.bias else bound}."
+        + f" The rest is what would happen if {mismatch.excuse}."
+        * bool(mismatch.excuse)
     )
 
 

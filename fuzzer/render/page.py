@@ -40,10 +40,11 @@ def render(findings: Sequence[Finding], status: Status | None, damaged: Sequence
     failing = {
         op for op, row in coverage.items() if any("failed" in c.verdicts for c in row.values())
     }
-    broken = [finding for finding in confirmed if not finding.fixed_on]
+    live = [finding for finding in confirmed if not finding.fixed_on]
     return environment.get_template("page.html").render(
         status=status,
-        broken=broken,
+        broken=[finding for finding in live if not finding.imprecise],
+        imprecise=[finding for finding in live if finding.imprecise],
         fixed=[finding for finding in confirmed if finding.fixed_on],
         unsure=[finding for finding in findings if finding.status != "confirmed"],
         damaged=damaged,
@@ -90,6 +91,8 @@ def _cell(cell: Cell | None) -> tuple[str, str]:
             f"{_short(verdicts[v])} {v}" for v in ("failed", "avoided", "passed") if v in verdicts
         )
         return "failed", ", ".join(counts)
+    if imprecise := verdicts.get("imprecise"):
+        return "skipped", f"{_short(imprecise)} imprecise, {_short(passed)} passed"
     if cell and passed:
         return "passed", f"{_short(passed)} up to {_short(cell.largest)}"
     return (

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fuzzer.backends import backend_of, switches
 from fuzzer.corpus.finding import Finding
-from fuzzer.ops.table import OPS
+from fuzzer.ops.table import OPS, is_custom
 from fuzzer.program.cases import Case
 from fuzzer.program.flags import changed_flags, flag_statement
 from fuzzer.program.layouts import PLAIN
@@ -23,8 +23,8 @@ _FACTS = {  # A test for each, and what to say.
         "got shape {got.shape}, expected {expected.shape}",
     ),
     "dtype": (
-        "got.dtype != expected.dtype and not (got.is_floating_point() and expected.is_floating_point())",
-        "got {got.dtype}, expected {expected.dtype}",
+        "str(got.dtype) != EXPECTED",
+        "its dtype is {got.dtype}",
     ),
     "missing": ("got is None", "there is no gradient"),
 }
@@ -197,10 +197,26 @@ class _Body:
                 after.append(f"expected.as_strided({view}).copy_(got.as_strided({view}))")
             return before, after + self._verdict()
         before = [self._reference_operand(call, ref) for ref in call.operands()]
+        if span := OPS[call.op].random:
+            if self._mismatch.kind == "random":
+                return before, self._randomness(call, span)
         formula = OPS[call.op].formula if self._mismatch.by_formula else None
         reference = self._write.expression(call, _reference_name, True, formula)
         before.append(f"{_reference_name(Ref(call.name))} = {reference}")
         return before, self._comparison(call)
+
+    def _randomness(self, call: Call, span: tuple[float, float]) -> list[str]:
+        def copy(ref: Ref) -> str:  # The op may write to it.
+            return f"{_reference_name(ref)}.to(device, {self._write.tensor(ref)}.dtype, copy=True)"
+
+        reference = self._write.expression(
+            call, lambda ref: f"{_reference_name(ref)}.clone()", True
+        )
+        return [
+            f"draw, reference = lambda: {self._write.expression(call, copy)}.cpu(), lambda: {reference}",
+            f"if found := oddities(draw, reference, {span[0]}, {span[1]}):",
+            f'    sys.exit(f"The result is{WRONG}{{found}}")',
+        ]
 
     def _reference_operand(self, call: Call, ref: Ref) -> str:
         tensor = self._write.tensor(ref)
@@ -226,8 +242,14 @@ class _Body:
             return f"gradients[{index}]"
         if OPS[call.op].several:
             return f"{tensor(Ref(call.name)).removesuffix('[0]')}[{index}]"
-        if index and not call.tiles:  # An operand that it writes.
-            return self._write.argument(call.args[OPS[call.op].writes[index - 1]], tensor)
+        if (writes := OPS[call.op].writes) and (index or is_custom(call.op)) and not call.tiles:
+            name, operands = (
+                tensor(Ref(call.name)),
+                [self._write.argument(call.args[n], tensor) for n in writes],
+            )
+            if is_custom(call.op):  # It may return nothing, or what it writes.
+                return f"[t for t in dict.fromkeys([{', '.join([name, *operands])}]) if t is not None][{index}]"
+            return operands[index - 1]
         return tensor(Ref(call.name))
 
     def _comparison(self, call: Call) -> list[str]:
@@ -247,11 +269,8 @@ class _Body:
         if self._mismatch.kind != "values":
             return [f"got, expected = {got}, {expected}", *self._verdict()]
         lines = [f"got, expected = {self._download(got, bool(may_have_gaps))}, {expected}"]
-        if op.random:
-            lines.append(
-                f"got, expected = (moments(t, {op.random[0]}, {op.random[1]}) for t in (got, expected))"
-            )
-            return [*lines, *self._verdict(f"torch.tensor([1, 1, 0]) * {self._mismatch.atol}")]
+        if self._mismatch.complex:
+            lines.append("got, expected = torch.view_as_real(got), torch.view_as_real(expected)")
         if op.picks and not self._failure.backward and not call.kwargs.get("stable"):
             if index or not op.several:  # Any index among ties is right.
                 source, dim = (
@@ -267,14 +286,20 @@ class _Body:
             )
         return lines + self._verdict()
 
-    def _verdict(self, allowed: str | None = None) -> list[str]:
+    def _verdict(self) -> list[str]:
         rtol, atol = self._mismatch.rtol, self._mismatch.atol
         if self._mismatch.kind in _FACTS:
             test, words = _FACTS[self._mismatch.kind]
+            test = test.replace("EXPECTED", repr(self._mismatch.expected))
             return [f"if {test}:", f'    sys.exit(f"The result is{WRONG}{words}")']
-        if allowed:
-            test = f"~((got - expected).abs() <= {allowed})"
-        elif rtol or atol:
+        if self._mismatch.bias:
+            return [
+                "error, expected = (t.double().nan_to_num(0, 0, 0) for t in (got - expected, expected))",
+                "bias = (error * expected).sum() / expected.square().sum()",
+                f"if bias.abs() > {rtol}:",
+                f'    sys.exit(f"The result is{WRONG}it is off by {{bias:+.3%}} on the whole")',
+            ]
+        if rtol or atol:
             test = f"~torch.isclose(got.double(), expected.double(), rtol={rtol}, atol={atol}, equal_nan=True)"
         else:
             test = "(got != expected.to(got.dtype)) & ~(got.isnan() & expected.isnan())"

@@ -49,10 +49,12 @@ def _used_by(code: str, definitions: dict[str, str]) -> list[str]:
 def _without_annotations(source: str) -> str:
     function = ast.parse(source).body[0]
     assert isinstance(function, ast.FunctionDef)
-    function.returns = None
     function.body = function.body[bool(ast.get_docstring(function)) :]
-    for argument in (*function.args.args, *function.args.kwonlyargs):
-        argument.annotation = None
+    for node in ast.walk(function):
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None
     return ast.unparse(function)
 
 

@@ -16,6 +16,7 @@ def unusual_inputs(program: Program) -> list[Input]:
         step
         for step in program.inputs()
         if not step.fixed_values
+        and step.values.kind != "sparse"  # Those only let the oracle see more.
         and replace(step.values, seed=0) != plain_values(step.dtype or program.dtype)
     ]
 

@@ -19,6 +19,7 @@ _VERBS = {
     "wrong shape": "wrong shape",
     "wrong dtype": "wrong dtype",
     "wrong missing": "no gradient",
+    "wrong random": "not properly random",
     "overwrite": "overwrites memory",
     "freeze": "freezes",
 }
@@ -75,7 +76,11 @@ def rule_of(
 
 def describe(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
     """Such as "wrong when width > 128 and width % 4 == 0; any dtype and layout"."""
-    verb = _VERBS.get(case.failure.way()) or _VERBS[case.failure.symptom]
+    verb = (
+        _VERBS.get(case.failure.way())
+        or _VERBS.get(case.failure.symptom)
+        or f"{case.failure.way()},"
+    )
     clauses = _clauses(conditions, points, case)
     if not case.rate.never_missed:
         verb = f"sometimes {verb}"

@@ -42,7 +42,7 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def linspace(start: float, end: float, steps: int, dtype: torch.dtype, device: str) -> Tensor:
-    step = torch.full((), end - start, dtype=dtype, device=device) / max(steps - 1, 1)
+    step = (end - start) / (torch.ones((), dtype=dtype, device=device) * max(steps - 1, 1))
     return start + torch.arange(steps, dtype=dtype, device=device) * step
 
 
@@ -106,13 +106,8 @@ def batch_norm(
     dims, trailing = [0, *range(2, x.dim())], x.dim() - 2
     if running_mean is not None and running_var is not None:
         if not training:
-            y = affine(
-                affine(x, None, -running_mean, trailing),
-                (running_var + eps).rsqrt(),
-                None,
-                trailing,
-            )
-            return affine(y, weight, bias, trailing)
+            scale = (running_var + eps).rsqrt()
+            return affine(affine(x, scale, -running_mean * scale, trailing), weight, bias, trailing)
         running_mean.lerp_(x.detach().mean(dims), momentum)
         running_var.lerp_(x.detach().var(dims), momentum)
     return affine(standardized(x, dims, eps), weight, bias, trailing)
@@ -129,6 +124,10 @@ def attention_scores(
     return scores if attn_mask is None else scores + attn_mask
 
 
+def attended(scores: Tensor, value: Tensor) -> Tensor:
+    return softmax(scores, -1) @ value
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -140,4 +139,4 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    return softmax(attention_scores(query, key, attn_mask, is_causal, scale), -1) @ value
+    return attended(attention_scores(query, key, attn_mask, is_causal, scale), value)

@@ -25,13 +25,14 @@ class Interceptor(TorchDispatchMode):
         return False  # Or torch imports its compiler, which takes each worker seconds.
 
 
-def _plain_name(func: Any) -> str:
+@functools.cache
+def plain_name(func: Any) -> str:
     return str(func.overloadpacket.__name__).strip("_").removeprefix("native_")
 
 
 @functools.cache
 def launches_kernel(func: Any) -> bool:
-    return not func.is_view and _plain_name(func) not in _NO_KERNEL
+    return not func.is_view and plain_name(func) not in _NO_KERNEL
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def is_wrapper(func: Any, device_type: str) -> bool:
 
 def identify(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The kernel's name, and its arguments by name."""
-    name, parameters = _plain_name(func), func._schema.arguments
+    name, parameters = plain_name(func), func._schema.arguments
     given = dict(zip((p.name for p in parameters), args)) | kwargs
     named = {p.name: given.get(p.name, p.default_value) for p in parameters}
     if name == "copy":

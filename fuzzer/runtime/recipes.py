@@ -4,6 +4,7 @@ Values come from float32 `rand` and exact arithmetic, which agree across torch v
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -15,6 +16,13 @@ def uniform(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype
     pool = torch.rand(min(count, 65521), generator=torch.Generator().manual_seed(seed))
     pool = (pool.double() * (high - low) + low).float().to(dtype)
     return pool.repeat(count // 65521 + 1)[:count].view(shape)
+
+
+def sparse(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    """Mostly 0, and else 1 or -1, so that sums are exact. Both ends count."""
+    x = uniform(seed, shape, low, high, torch.float32).trunc().to(dtype)
+    x.view(-1)[:1], x.view(-1)[-1:] = 1, 1
+    return x
 
 
 def constant_rows(
@@ -128,7 +136,40 @@ def picked(x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
     )
 
 
-def moments(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
-    """Mean, deviation and the count outside the range: what random tensors have in common."""
-    x = x.double()
-    return torch.stack([x.mean(), x.std(), (~((x >= low) & (x <= high))).sum().double()])
+def oddities(
+    draw: Callable[[], torch.Tensor], reference: Callable[[], torch.Tensor], low: float, high: float
+) -> list[str]:
+    """How a random op's results, on the host, differ from those of a healthy one."""
+
+    def measures(sample: Callable[[], torch.Tensor]) -> dict[str, tuple[float, float]]:
+        x, y, again = (
+            (seed and torch.manual_seed(seed), sample())[1].flatten().to(dtype).double()
+            for seed in (1, 0, 1)
+        )
+        # Two calls' difference has no pattern, whatever pattern the operands have.
+        lags = torch.fft.irfft(
+            torch.fft.rfft((x - y).sign().nan_to_num(0), 2 * len(x)).abs().square()
+        )[1 : len(x)]
+        means = {"mean": x, "spread": (x - y).square(), "share of equal pairs": (x == y).double()}
+        slack = {
+            "mean": x.abs().mean(),
+            "spread": x.square().mean(),
+            "share of equal pairs": x.new_ones(()),
+        }
+        return {
+            "count of values out of range": (float((~((x >= low) & (x <= high))).sum()), 0),
+            "count of values that one seed does not repeat": (float((again != x).sum()), 0),
+            "correlation between places": (float(lags.abs().max() / len(x)), 4 / len(x) ** 0.5),
+        } | {
+            n: (float(t.mean()), float(6 * t.std() / len(x) ** 0.5 + eps * slack[n]))
+            for n, t in means.items()
+        }
+
+    dtype = draw().dtype
+    eps = torch.finfo(dtype).eps if dtype.is_floating_point else 0
+    got, expected = measures(draw), measures(reference)
+    return [
+        f"its {name} is {value:.4g}, not about {expected[name][0]:.4g}"
+        for name, (value, error) in got.items()
+        if not abs(value - expected[name][0]) <= error + expected[name][1]
+    ]

@@ -63,14 +63,16 @@ class Findings:
     def unfinished(self) -> list[Finding]:
         """This run's failures that are surely faults, though triage did not get to confirm them."""
         others = (self.by_key[key] for key in sorted(self.noticed) if key in self.by_key)
-        return [finding for finding in others if finding.reproduced or finding.stayed_down]
+        return [one for one in others if (one.reproduced or one.stayed_down) and not one.imprecise]
 
     def home_of(self, case: Case) -> Finding | None:
         """The finding that this very failure is already in. One that only looks alike won't do."""
         for finding in self.by_key.values():
             known = finding.case
-            if case.failure.cause:
-                same = known.failure.cause == case.failure.cause
+            if (
+                case.failure.cause or case.failure.symptom == "imprecise"
+            ):  # These name their causes.
+                same = known.failure.signature() == case.failure.signature()
             else:
                 same = finding.status != "confirmed" and known.failure.way() == case.failure.way()
                 same = same and case.program in (known.program, finding.original.program)

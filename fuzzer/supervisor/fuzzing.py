@@ -100,7 +100,9 @@ class Fuzzer:
             if Runner.was_killed(last) and program is not retried:  # It may have done that itself.
                 programs.insert(0, retried := program)
             elif last.failure:
-                self._report(Case(program, last.failure, self._pool.stack), list(history)[:-1])
+                self._report(
+                    Case(last.lead or program, last.failure, self._pool.stack), list(history)[:-1]
+                )
                 if last.retire or not is_free(program, self._paused()):
                     return  # Its variants would most likely fail the same way.
 

@@ -46,6 +46,10 @@ class Job:
         return self.stage, self.finding.key
 
     @property
+    def can_wait(self) -> bool:
+        return self.stage in _SPARE or (self.finding.imprecise and self.stage != Stage.RECHECK)
+
+    @property
     def hangs(self) -> bool:
         """Hangs are slow and idle, so they have a thread of their own."""
         return self.finding.case.failure.symptom == "hang"
@@ -110,9 +114,9 @@ class Queue:
             and self._not_before.get(job.name, 0) <= now
         )
 
-        def order(job: Job) -> tuple[int, int, int]:
-            case = job.finding.case
-            return _URGENCY[job.stage], self._wasted[case.failure.signature()], case.program.cost()
+        def order(job: Job) -> tuple[bool, int, int, int]:
+            case, wasted = job.finding.case, self._wasted[job.finding.case.failure.signature()]
+            return job.can_wait, _URGENCY[job.stage], wasted, case.program.cost()
 
         if job := min(ready, key=order, default=None):
             self.active.append(job)
@@ -135,12 +139,17 @@ class Queue:
             self._given_up.add(job.name)
 
     def backlog(self, findings: Findings) -> int:
-        return sum(job.stage not in _SPARE for job in (*self.jobs(findings), *self.active))
+        return sum(
+            not job.can_wait or job.stage == Stage.CONFIRM
+            for job in (*self.jobs(findings), *self.active)
+        )
 
     def pause(self, findings: Findings) -> Pause:
         """Ops rest while they are being triaged, or would only add to what waits, or to the harm."""
         ops = {job.finding.case.failure.op for job in self.active if job.stage in _INVESTIGATING}
-        waiting = [job for job in self.jobs(findings) if job.stage in _INVESTIGATING]
+        waiting = [
+            job for job in self.jobs(findings) if job.stage in _INVESTIGATING and not job.can_wait
+        ]
         alike = Counter(job.finding.case.failure.signature() for job in waiting)
         for job in waiting:
             failure = job.finding.case.failure

@@ -68,7 +68,8 @@ class Triage:
 
     def _on_other(self, program: Program, failure: Failure) -> None:
         self._others[failure.signature()] += 1
-        if self._others[failure.signature()] <= _MOST_OTHERS:
+        # At its edge, a wrong result is small enough to pass for imprecise.
+        if self._others[failure.signature()] <= _MOST_OTHERS and failure.symptom != "imprecise":
             seen = new_finding("pending", Case(program, failure, self._stack))
             self.owner.apply(transitions.failed, seen)
 

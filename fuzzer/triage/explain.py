@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from fuzzer.program import edits
+from fuzzer.program import edits, probes
 from fuzzer.program.cases import Site
 from fuzzer.program.outcomes import Failure
 from fuzzer.program.rules import Point, Rule
@@ -195,7 +195,7 @@ class _Study:
 
     def _probe(self, program: Program, edited: bool, expected: Fit | None = None) -> Point | None:
         """Some values happen to hide a wrong result, so a surprising pass is tried with others."""
-        case = self._trial.case
+        case, program = self._trial.case, probes.thinned(program, self._step)
         for attempt in range(8):
             outcome = self._trial.run(program, self._site.focus, edited and program.cost() < 2**22)
             failed = case.matches(outcome.failure)

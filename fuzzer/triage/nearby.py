@@ -88,7 +88,7 @@ def scaled(program: Program, step: Input, factor: float, shift: float = 0) -> Pr
         (end + shift * (values.high - values.low)) * factor for end in (values.low, values.high)
     )
     low, high = (float(f"{min(max(end, -_LARGEST), _LARGEST):.4g}") for end in ends)
-    kind = "uniform" if values.kind == "integers" else values.kind
+    kind = "uniform" if values.kind in ("integers", "sparse") else values.kind
     return edits.with_step(program, replace(step, values=Values(kind, low, high, values.seed)))
 
 

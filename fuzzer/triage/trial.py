@@ -67,7 +67,7 @@ def wait_for(failure: Failure) -> Wait:
 
 
 def avoid_of(finding: Finding, everywhere: bool = False) -> Avoid | None:
-    if finding.rule is None:
+    if finding.rule is None or finding.imprecise:  # Steering around that would hide wrong results.
         return None
     fatal = finding.case.failure.symptom not in SILENT
     costly = fatal or finding.rule.after  # To meet again through another op.
@@ -118,7 +118,7 @@ class Trial:
         if outcome.failure:
             self._hangs += outcome.failure.symptom == "hang"
             if not self.case.matches(outcome.failure):
-                self.on_other(program, outcome.failure)
+                self.on_other(outcome.lead or program, outcome.failure)
         if outcome.verdict == "passed" and outcome.tries < math.ceil(tries / 2):
             return Outcome("inconclusive")
         return outcome

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuzzer.oracle.bounds import real
 from fuzzer.program.outcomes import SavedTensor
 
 MOST_ELEMENTS = 50_000
@@ -16,7 +17,9 @@ def saved(tensors: Mapping[str, Tensor]) -> dict[str, SavedTensor]:
     if sum(tensor.numel() for tensor in tensors.values()) > MOST_ELEMENTS:
         return {}
     return {
-        name: SavedTensor(str(t.dtype).removeprefix("torch."), tuple(t.shape), t.flatten().tolist())
+        name: SavedTensor(
+            str(t.dtype).removeprefix("torch."), tuple(t.shape), real(t).flatten().tolist()
+        )
         for name, t in tensors.items()
     }
 

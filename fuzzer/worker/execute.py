@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fuzzer import platforms
 from fuzzer.ops import calls
-from fuzzer.ops.table import OPS
+from fuzzer.ops.table import OPS, is_custom
 from fuzzer.oracle import checksum, mismatches
 from fuzzer.oracle import judge as oracle
 from fuzzer.oracle.reference import Reference
@@ -46,6 +46,8 @@ from fuzzer.worker.device import Device
 from fuzzer.worker.memory import StorageMemory, ValueMemory, differences
 from fuzzer.worker.watch import Avoided, Watch
 
+_LEAST_DRAWS = 1024  # To judge a random op by.
+
 
 class _Failed(Exception):
     def __init__(self, failure: Failure) -> None:
@@ -64,6 +66,7 @@ class Execution:
             if device.opaque
             else StorageMemory(self._transfers)
         )
+        self.doubted = ""  # The last step that was inconclusive.
         self._checked: list[Checked] = []
         self._made: dict[str, Tensor] = {}
         self._shown: dict[str, Tensor] = {}  # What a mismatch was between.
@@ -188,6 +191,8 @@ class Execution:
             self._check_drawn_once(results[0])
         if call.backward and self._same_picks(results):
             gradients = self._backward(call, leaves, results[0])
+            for tensor in binding.written(call) if is_custom(call.op) else ():
+                self._memory.accept_write(tensor)
             self._check_unchanged(watched)
             missing = [place for place, gradient in enumerate(gradients) if gradient is None]
             self._judge(call, calls.or_zeros(call, leaves, gradients), missing)
@@ -286,7 +291,10 @@ class Execution:
             for ref in call.operands()
         )
         judgement = oracle.judge(got, self._reference, self._device.numerics, nan_defined)
+        if judgement == "passed" and OPS[call.op].random:
+            judgement = self._judge_draws(call)
         if not isinstance(judgement, Mismatch):
+            self.doubted = call.name if judgement == "inconclusive" else self.doubted
             self._count(
                 judgement, max(t.numel() for t in (*got, *self._reference.operands.values()))
             )
@@ -301,9 +309,33 @@ class Execution:
             "expected": self._reference.expected[judgement.result],
         }
         result, host = results[judgement.result], got[judgement.result]
-        located = judgement.shape == host.shape and len(judgement.worst) == host.dim()
+        located = (
+            judgement.kind == "values"
+            and judgement.shape == host.shape
+            and len(judgement.worst) == host.dim()
+        )
         in_transit = located and self._transfers.spoilt(result, host, judgement.worst)
-        self._fail("wrong", judgement, result if in_transit else None)
+        symptom: Symptom = "imprecise" if judgement.excuse and not in_transit else "wrong"
+        self._fail(symptom, judgement, result if in_transit else None)
+
+    def _judge_draws(self, call: Call) -> oracle.Judgement:
+        reference, span = self._reference, OPS[call.op].random
+        assert reference and span
+        if reference.expected[0].numel() < _LEAST_DRAWS:
+            return "inconclusive"
+
+        def draw() -> Tensor:
+            again, operands = replace(call, name="again"), dict(reference.operands)
+            for ref, host in operands.items():  # It may write to them.
+                operands[ref] = self._transfers.upload(host.contiguous(), plain=True)
+            result = self._forward(again, operands)[0][0]
+            self._synchronize()
+            return self._memory.host(result)
+
+        with torch.random.fork_rng([]):
+            found = recipes.oddities(draw, lambda: reference.rerun(recipes.exact)[0], *span)
+        self._memory.free("again")
+        return Mismatch(0, (), 1, got="; ".join(found), kind="random") if found else "passed"
 
     def _check_drawn_once(self, result: Tensor) -> None:
         """A device that computes on demand may draw again, which would frame the next op."""
@@ -341,6 +373,10 @@ class Execution:
         self._progress.enter("download" if in_transit is not None else "upload" if uploads else own)
         where = f" at {list(mismatch.worst)}" if mismatch.worst else ""
         message = f"got {mismatch.got}, expected {mismatch.expected}{where}"
+        if mismatch.kind == "random":
+            message = mismatch.got
+        elif mismatch.bias:
+            message = f"{abs(mismatch.bias):.2%} too {'large' if mismatch.bias > 0 else 'small'} on the whole: {message}"
         failure = replace(self._failure(symptom, message), mismatch=mismatch, cause=cause)
         is_round_trip = uploads and isinstance(step := self._step, Input) and step.layout == PLAIN
         if in_transit is not None and not is_round_trip:
@@ -364,7 +400,7 @@ class Execution:
 
     def _ended(self, verdict: Verdict, reason: str = "", failure: Failure | None = None) -> Outcome:
         if not (failure and self._program.deferred):  # There the blame may lie with any step.
-            self._count(verdict)
+            self._count("imprecise" if failure and failure.symptom == "imprecise" else verdict)
         retire = failure is not None and failure.symptom == "error"
         return Outcome(
             verdict, failure, tuple(self._checked), reason, self._step.name, retire=retire

@@ -25,7 +25,7 @@ class Change(NamedTuple):
 def differences(got: Tensor, expected: Tensor) -> Tensor | None:
     """Where two flat tensors differ in their bits, if anywhere."""
     got, expected = got[: len(expected)], expected[: len(got)]  # Allocators may round up.
-    bits = _BITS[got.element_size()]
+    bits = _BITS.get(got.element_size(), torch.int64)
     if torch.equal(got.view(bits), expected.view(bits)):
         return None
     differs = (got != expected) & ~(got.isnan() & expected.isnan())

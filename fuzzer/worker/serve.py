@@ -15,7 +15,8 @@ from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import Outcome
 from fuzzer.program.progress import Progress
 from fuzzer.program.protocol import Launch, Refusal, Reply, Request, WorkerSettings
-from fuzzer.worker import errors
+from fuzzer.program.steps import Program
+from fuzzer.worker import errors, leads
 from fuzzer.worker.device import Device
 from fuzzer.worker.evidence import kernel_names
 from fuzzer.worker.execute import Execution
@@ -71,7 +72,7 @@ def _answer_each(
     for place, request in enumerate(requests):
         progress.request = place
         try:
-            last = _answer(request, device, watch, progress)
+            last = answer(request, device, watch, progress)
         except Exception as error:  # A death here would be taken for the device's.
             reason = f"{errors.text_of(error)[:200]}, at {errors.place_of(error)}"
             last = Outcome("fuzzer error", reason=reason, retire=True)
@@ -82,7 +83,7 @@ def _answer_each(
     return outcomes
 
 
-def _answer(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:
+def answer(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:
     watch.prepare(request)
     if request.evidence:
         with kernel_names(device.type) as names:
@@ -99,10 +100,14 @@ def _answer(request: Request, device: Device, watch: Watch, progress: Progress) 
 
 
 def _repeat(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:
+    def run_probe(program: Program) -> Outcome:
+        return Execution(replace(request, program=program), device, watch, progress).run()
+
     started = time.monotonic()
     for attempt in range(request.tries):
         progress.attempt = attempt
-        outcome = Execution(request, device, watch, progress).run()
+        execution = Execution(request, device, watch, progress)
+        outcome = leads.followed(request, execution.run(), run_probe, execution.doubted)
         seconds = time.monotonic() - started
         if outcome.verdict not in ("passed", "inconclusive") or 0 < request.seconds < seconds:
             break

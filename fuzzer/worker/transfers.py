@@ -1,6 +1,6 @@
 """The oracle's own copies to and from the device. They are kernels too, and may be at fault."""
 
-import math
+import cmath
 from typing import cast
 
 import torch
@@ -52,7 +52,7 @@ class Transfers:
             return False
         with self._progress.during("download"):
             again, first = tensor.detach()[index].item(), host[index].item()
-        return again != first and not (math.isnan(again) and math.isnan(first))
+        return again != first and not (cmath.isnan(again) and cmath.isnan(first))
 
 
 def pinned(host: Tensor) -> Tensor:
