@@ -186,6 +186,15 @@ LEGAL = {
     "layer_norm backward over one huge value": lambda: verdict(
         "F.layer_norm", t([[19999.0]]), (1,), weight=t([1.7]), gradient=t([[1.3]]), spoil=lambda got: [got[0] * 0 - 0.03]
     ),
+    "integers summed as floats": lambda: verdict(
+        "torch.sum", t([2**26 + 3, -(2**26)], torch.int64), dim=0, dtype=DType("float32")
+    ),
+    "half products flush": lambda: verdict(
+        "torch.mm", t([[0.005]], HALF), random(1, 1024, low=-0.01, high=0.01, dtype=HALF), spoil=lambda got: [got[0] * 0]
+    ),
+    "a one-pass variance comes out as zero": lambda: verdict(
+        "F.group_norm", t([[1000, 1000.5, 1000.5]], HALF), 1, spoil=lambda got: [got[0] * 74.5]
+    ),
     "denormals flush": lambda: verdict("torch.exp", t([-95.0]), spoil=lambda got: [got[0] * 0]),
     "split sums in half": lambda: verdict(
         "torch.mm", random(8, 512, dtype=BFLOAT), random(512, 8, dtype=BFLOAT, seed=1),
@@ -349,7 +358,9 @@ DRAWS = {
 
 @pytest.mark.parametrize("oddity", DRAWS)
 def test_what_is_not_random_is_seen(oddity):
-    assert oddity in str(recipes.oddities(DRAWS[oddity], lambda: torch.rand(20000).double(), 0, 1))
+    assert oddity in str(
+        recipes.oddities(DRAWS[oddity], lambda: torch.rand(20000).double(), 0, 1, calls.HOST)
+    )
 
 
 @pytest.mark.parametrize("dtype", [SINGLE, HALF, BFLOAT])
@@ -359,7 +370,11 @@ def test_healthy_draws_pass_whatever_pattern_their_operands_have(dtype):
     def draws(x):
         return lambda: F.dropout(x.float(), 0.1).to(x.dtype)
 
-    assert not recipes.oddities(draws(rows), draws(rows.double()), -INF, INF)
+    assert not recipes.oddities(draws(rows), draws(rows.double()), -INF, INF, calls.HOST)
+
+
+def test_a_seed_need_not_repeat_on_a_device_that_torch_does_not_seed():
+    assert not recipes.oddities(unseeded, lambda: torch.rand(20000), 0, 1, torch.device("xla"))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older CPUs lack half kernels")

@@ -98,6 +98,11 @@ class _Tally:
         self._least_bias += (
             2 * TF32 * bool(precision.numerics.tf32 and precision.working == torch.float32)
         )
+        flushes = precision.numerics.flushes_half_denormals and precision.working == torch.float16
+        floor = 2.0**-14 if flushes else precision.floor  # Flushing always goes towards zero.
+        self._least_bias += comparison.bias(
+            comparison.expected + comparison.expected.sign() * floor
+        )
         self._bias = abs(comparison.bias(comparison.got))
 
     def add(self, simulated: Tensor, gain: float) -> None:

@@ -96,8 +96,10 @@ class Rounding(Interceptor):
         return self._other(name, func, args, kwargs)
 
     def blur(self, tensor: Tensor, amount: Tensor) -> Tensor:
-        """For an error that a model knows of."""
+        """For an error that a model knows of. It goes straight down where the sums are spared."""
         with torch.utils._python_dispatch._disable_current_modes():
+            if self._spares_sums and self._by_value:
+                return tensor.detach() - amount
             return self._move(tensor.detach().clone(), amount)
 
     def _other(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -148,6 +150,8 @@ class Rounding(Interceptor):
         if self._spares_sums:
             return func(*args, **kwargs)
         precision, numerics = self.precision, self.precision.numerics
+        if kwargs.get("dtype") == torch.float64:  # Integers are rounded on their way in.
+            args = [args[0].double(), *args[1:]]
         kind = "conv" if name in sums.CONVOLUTIONS else "matmul" if name in sums.PRODUCTS else ""
         partial = precision.roundoff
         if kind and precision.working == torch.float32 and numerics.tf32 & {kind}:

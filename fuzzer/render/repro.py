@@ -214,7 +214,7 @@ class _Body:
         )
         return [
             f"draw, reference = lambda: {self._write.expression(call, copy)}.cpu(), lambda: {reference}",
-            f"if found := oddities(draw, reference, {span[0]}, {span[1]}):",
+            f"if found := oddities(draw, reference, {span[0]}, {span[1]}, device):",
             f'    sys.exit(f"The result is{WRONG}{{found}}")',
         ]
 

@@ -137,9 +137,16 @@ def picked(x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
 
 
 def oddities(
-    draw: Callable[[], torch.Tensor], reference: Callable[[], torch.Tensor], low: float, high: float
+    draw: Callable[[], torch.Tensor],
+    reference: Callable[[], torch.Tensor],
+    low: float,
+    high: float,
+    device: torch.device,
 ) -> list[str]:
     """How a random op's results, on the host, differ from those of a healthy one."""
+    # `torch.manual_seed` reaches only these. XLA, for one, has a function of its own.
+    names = dir(getattr(torch, device.type, None))
+    seeded = device.type == "cpu" or "manual_seed" in names or "manual_seed_all" in names
 
     def measures(sample: Callable[[], torch.Tensor]) -> dict[str, tuple[float, float]]:
         x, y, again = (
@@ -158,7 +165,10 @@ def oddities(
         }
         return {
             "count of values out of range": (float((~((x >= low) & (x <= high))).sum()), 0),
-            "count of values that one seed does not repeat": (float((again != x).sum()), 0),
+            "count of values that one seed does not repeat": (
+                float((again != x).sum() * seeded),
+                0,
+            ),
             "correlation between places": (float(lags.abs().max() / len(x)), 4 / len(x) ** 0.5),
         } | {
             n: (float(t.mean()), float(6 * t.std() / len(x) ** 0.5 + eps * slack[n]))

@@ -333,7 +333,9 @@ class Execution:
             return self._memory.host(result)
 
         with torch.random.fork_rng([]):
-            found = recipes.oddities(draw, lambda: reference.rerun(recipes.exact)[0], *span)
+            found = recipes.oddities(
+                draw, lambda: reference.rerun(recipes.exact)[0], *span, self._device.torch
+            )
         self._memory.free("again")
         return Mismatch(0, (), 1, got="; ".join(found), kind="random") if found else "passed"
 
