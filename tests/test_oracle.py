@@ -195,6 +195,10 @@ LEGAL = {
     "a one-pass variance comes out as zero": lambda: verdict(
         "F.group_norm", t([[1000, 1000.5, 1000.5]], HALF), 1, spoil=lambda got: [got[0] * 74.5]
     ),
+    "one of many elements is three roundoffs off": lambda: verdict(
+        "F.binary_cross_entropy", *(random(50_000, low=0.1, high=0.9, dtype=HALF, seed=n) for n in range(2)),
+        reduction="none", spoil=lambda got: [got[0] + got[0] * random(50_000, dtype=HALF).sign() * 2**-11],
+    ),
     "denormals flush": lambda: verdict("torch.exp", t([-95.0]), spoil=lambda got: [got[0] * 0]),
     "split sums in half": lambda: verdict(
         "torch.mm", random(8, 512, dtype=BFLOAT), random(512, 8, dtype=BFLOAT, seed=1),

@@ -108,6 +108,7 @@ class Rounding(Interceptor):
         is_function = _FUNCTIONS.fullmatch(name)
         # A fused kernel may cancel inside, which looks like a small change to its operands.
         shake = 0 if is_simple else 2 * precision.inner if is_function else self._step(name)
+        self.roundings += bool(shake)
         written = args[0] if func._schema.is_mutable else None
         args = [self._shaken(arg, shake, arg is written) for arg in args] if shake else args
         result = func(*args, **kwargs)

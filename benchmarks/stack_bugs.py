@@ -1,0 +1,176 @@
+"""Proves each bug that the fuzzer found in torch's lazy backend and in torch-xla, without the fuzzer.
+
+    python benchmarks/stack_bugs.py lazy|xla
+
+Each function runs on that device and on the CPU, in the same dtype. The script prints both answers,
+and exits 1 if any pair is close enough to differ only by rounding.
+"""
+
+import sys
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+HALF, BFLOAT = torch.float16, torch.bfloat16
+BUGS = {"lazy": {}, "xla": {}}
+
+
+def on(*stacks):
+    def register(function):
+        for stack in stacks:
+            BUGS[stack][function.__name__] = function
+
+    return register
+
+
+def gradient(function, x):
+    x = x.detach().requires_grad_()
+    y = function(x)
+    return torch.autograd.grad(y, x, torch.ones_like(y), allow_unused=True)[0]
+
+
+@on("lazy")
+def pixel_shuffle(t):
+    return F.pixel_shuffle(t([11.0, 12, 13, 14]).view(4, 1, 1), 2)
+
+
+@on("lazy")
+def pixel_unshuffle_gradient(t):
+    return gradient(lambda x: F.pixel_unshuffle(x, 2) * 17, t([[[1.0, 2], [3, 4]]]))
+
+
+@on("lazy")
+def std_gradient(t):
+    return gradient(lambda x: x.std(-1), t([1.0, 2]))
+
+
+@on("lazy")
+def batch_norm_running_mean(t):
+    mean = t([0.0])
+    F.batch_norm(t([[1.0], [3]]), mean, t([1.0]), training=True)
+    return mean
+
+
+@on("lazy")
+def random_values_are_drawn_again(t):
+    y = torch.randint(100, (64,), device=t(0).device)
+    return (y.cpu() != (y + 0).cpu()).sum()
+
+
+@on("lazy")
+def copy_to_the_host_with_a_cast(t):
+    return torch.zeros(1, dtype=HALF).copy_(t([1.0]))
+
+
+@on("lazy", "xla")
+def group_norm_of_large_halves(t):
+    return F.group_norm(t([[-400, 0, 400]], dtype=HALF), 1)
+
+
+@on("lazy")  # The last, since every later call would raise too.
+def smoothed_cross_entropy_gradient(t):
+    return gradient(lambda x: F.cross_entropy(x, t([0]), label_smoothing=0.1), t([[1.0, 2]]))
+
+
+@on("xla")
+def count_nonzero_dtype(t):
+    return torch.count_nonzero(t([[1.0, 0]]), 1).cpu().dtype
+
+
+@on("xla")
+def count_nonzero_shape(t):
+    return torch.count_nonzero(t([[1.0, 0]]), 1).shape
+
+
+@on("xla")
+def layer_norm_of_close_values(t):
+    return F.layer_norm(t([100.0, 100.01]), (2,))
+
+
+@on("xla")
+def celu_gradient(t):
+    return gradient(lambda x: F.celu(x, 0.5), t([-1.0]))
+
+
+@on("xla")
+def selu_gradient(t):
+    return gradient(F.selu, t([-1.0, 1]))
+
+
+@on("xla")
+def dilated_max_pool_gradient(t):
+    x = t([[[1.0, 9, 2], [9, 9, 9], [3, 9, 4]]])
+    return gradient(lambda x: F.max_pool2d(x, 2, dilation=2), x)
+
+
+@on("xla")
+def scatter_reduce_gradient(t):
+    return gradient(lambda x: x.scatter_reduce(0, t([0]), t([5.0]), "amax"), t([1.0, 2]))
+
+
+@on("xla")
+def cumsum_of_nothing(t):
+    return t([]).cumsum(0)
+
+
+@on("xla")
+def cumsum_of_bytes(t):
+    return t([200, 200], dtype=torch.uint8).cumsum(0)
+
+
+@on("xla")
+def mean_of_many_halves(t):
+    return t([1.5] * 70000, dtype=HALF).mean()
+
+
+@on("xla")
+def std_of_halves(t):
+    return t([-20, 20] * 200, dtype=HALF).std()
+
+
+@on("xla")
+def division_gradient_in_half(t):
+    return gradient(lambda x: t([60000], dtype=HALF) / x, t([300], dtype=HALF))
+
+
+@on("xla")
+def nearest_interpolation_of_many_rows(t):
+    x = t([0, 1] * 150, dtype=BFLOAT).view(1, 1, 300, 1)
+    return F.interpolate(x, scale_factor=2.0)[0, 0, -6:, 0]
+
+
+@on("xla")
+def product_summed_in_half(t):
+    return t([[1] * 8192] * 2, dtype=HALF) @ t([[1, 1]] * 8192, dtype=HALF)
+
+
+def answer(function, device):
+    try:
+        result = function(partial(torch.tensor, device=device))
+        return result.cpu() if torch.is_tensor(result) else result
+    except RuntimeError as error:
+        return f"raises {str(error)[:50]!r}"
+
+
+def agree(got, expected):
+    if not (torch.is_tensor(got) and torch.is_tensor(expected)):
+        return str(got) == str(expected)
+    return torch.allclose(got.double(), expected.double(), rtol=0.05, atol=1e-3)
+
+
+if __name__ == "__main__":
+    [stack] = sys.argv[1:]
+    if stack == "lazy":
+        import torch._lazy.ts_backend
+
+        torch._lazy.ts_backend.init()
+    else:
+        import torch_xla  # noqa: F401
+    unproved = 0
+    for name, function in BUGS[stack].items():
+        got, expected = answer(function, stack), answer(function, "cpu")
+        unproved += (same := agree(got, expected) or isinstance(expected, str))
+        shown = [x.flatten()[:6].tolist() if torch.is_tensor(x) else x for x in (got, expected)]
+        print(f"{name:36} {'UNPROVED: ' * same}{shown[0]}, and on the CPU {shown[1]}")
+    sys.exit(unproved > 0)
