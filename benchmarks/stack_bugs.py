@@ -80,7 +80,7 @@ def count_nonzero_dtype(t):
 
 @on("xla")
 def count_nonzero_shape(t):
-    return torch.count_nonzero(t([[1.0, 0]]), 1).shape
+    return torch.count_nonzero(t([1.0, 0]), -1).shape
 
 
 @on("xla")
@@ -106,7 +106,10 @@ def dilated_max_pool_gradient(t):
 
 @on("xla")
 def scatter_reduce_gradient(t):
-    return gradient(lambda x: x.scatter_reduce(0, t([0]), t([5.0]), "amax"), t([1.0, 2]))
+    index, source = t([0, 0, 0]), t([5.0, 6, 7])
+    return gradient(
+        lambda x: x.scatter_reduce(0, index, source, "sum", include_self=False), t([1.0, 2])
+    )
 
 
 @on("xla")
@@ -142,7 +145,15 @@ def nearest_interpolation_of_many_rows(t):
 
 @on("xla")
 def product_summed_in_half(t):
-    return t([[1] * 8192] * 2, dtype=HALF) @ t([[1, 1]] * 8192, dtype=HALF)
+    """Its terms cancel, so the answer is 0.25."""
+    row = [2048] + [0.25] + [0] * 29 + [-2048]
+    return (t([row] * 64, dtype=HALF) @ t([[1] * 64] * 32, dtype=HALF))[0]
+
+
+@on("xla")
+def loss_summed_in_half(t):
+    x = t([2048] + [0.25] * 31, dtype=HALF)
+    return F.l1_loss(x, x * 0, reduction="sum") - 2048
 
 
 def answer(function, device):
