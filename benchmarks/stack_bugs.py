@@ -6,6 +6,8 @@ Each function runs on that device and on the CPU, in the same dtype. The script 
 and exits 1 if any pair is close enough to differ only by rounding.
 """
 
+import math
+import subprocess
 import sys
 from functools import partial
 
@@ -145,9 +147,34 @@ def nearest_interpolation_of_many_rows(t):
 
 @on("xla")
 def product_summed_in_half(t):
-    """Its terms cancel, so the answer is 0.25."""
-    row = [2048] + [0.25] + [0] * 29 + [-2048]
-    return (t([row] * 64, dtype=HALF) @ t([[1] * 64] * 32, dtype=HALF))[0]
+    row = [2048] + [0.25] * 62 + [-2048]
+    return t([row] * 4, dtype=HALF) @ t([[1] * 8192] * 64, dtype=HALF)
+
+
+@on("xla")
+def roll_of_nothing(t):
+    """It aborts, so it gets a process of its own."""
+    code = "import torch, torch_xla; torch.zeros(0, device='%s').roll(1, -1).cpu()"
+    return subprocess.run(
+        [sys.executable, "-c", code % t(0).device], capture_output=True
+    ).returncode
+
+
+@on("xla")
+def minimum_with_nan(t):
+    return torch.minimum(t([1.0] * 17), t([math.nan] * 17)).isnan()
+
+
+@on("xla")
+def hardtanh_gradient_at_its_edge(t):
+    """Torch's notes on autograd ask for the gradient of least norm there."""
+    return gradient(F.relu6, t([0.0]))
+
+
+@on("xla")
+def layer_norm_of_doubles(t):
+    """Scaled, to show that eps is kept in float32."""
+    return F.layer_norm(t([-0.01, 0.01], dtype=torch.float64), (2,), eps=1e-3) * 1e10 % 1000
 
 
 @on("xla")
@@ -181,7 +208,7 @@ if __name__ == "__main__":
     unproved = 0
     for name, function in BUGS[stack].items():
         got, expected = answer(function, stack), answer(function, "cpu")
-        unproved += (same := agree(got, expected) or isinstance(expected, str))
+        unproved += (same := agree(got, expected) or str(expected).startswith("raises"))
         shown = [x.flatten()[:6].tolist() if torch.is_tensor(x) else x for x in (got, expected)]
         print(f"{name:36} {'UNPROVED: ' * same}{shown[0]}, and on the CPU {shown[1]}")
     sys.exit(unproved > 0)

@@ -22,6 +22,7 @@ from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import HOST, Backward, Call, DType, Program, Ref
 from fuzzer.runtime import formulas, recipes
+from fuzzer.worker import errors
 
 HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
 INF = math.inf
@@ -325,6 +326,36 @@ def test_a_shortcut_is_imprecise_unless_the_backend_is_known_for_it(on, expected
     assert verdict("torch.cumsum", x, dim=0, kernel=half_scan, on=on) in expected
     x = random(1, 2, 9, low=2999, high=3001)
     assert verdict("F.group_norm", x, 1, kernel=one_pass_norm, on=on) in expected
+
+
+@pytest.mark.parametrize(("op", "args"), [("torch.sub", (3,)), ("torch.floor", ())])
+def test_a_compiler_may_pass_on_a_result_before_it_is_rounded(op, args):
+    unrounded = t([2.999, 3.001, 2.995])
+    call = Call("y", op, (Ref("x"), *args))
+    program = Program(steps=(Call("x", "torch.exp", ()), call), deferred=True)
+    got = [calls.resolve(op)(unrounded, *args).bfloat16()]
+
+    def judged(numerics):
+        reference = Reference(call, program, {Ref("x"): unrounded.bfloat16()}, by_formula=False)
+        return oracle.judge(got, reference, numerics, False)
+
+    assert judged(Numerics(fuses=True)) in ("passed", "inconclusive")
+    assert isinstance(judged(Numerics()), Mismatch)
+
+
+def test_a_constant_in_float32_makes_float64_imprecise():
+    x = random(64, 64, dtype=torch.float64)
+
+    assert verdict("F.layer_norm", x, (64,), spoil=lambda got: [got[0] * (1 + 1e-9)]) == "imprecise"
+
+
+def test_an_axis_that_does_not_exist_is_invalid_even_for_an_empty_operand():
+    def accepts(axis):
+        call = Call("y", "torch.roll", (Ref("x"), 1, axis))
+        return errors.cpu_accepts(call, Program(), {Ref("x"): t([])}, None)
+
+    assert accepts(0)
+    assert not accepts(1)
 
 
 def test_no_shortcut_excuses_a_nan():

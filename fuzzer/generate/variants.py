@@ -41,6 +41,7 @@ _UNUSUAL_VALUES = (
     Values(low=-120.0, high=-20.0),
     Values(low=29.0, high=31.0),
     Values(low=999.0, high=1001.0),
+    Values(low=99.99, high=100.01),  # A one-pass variance may come out below zero.
     Values("constant_rows"),
     Values("integers", -3, 4),  # Ties and exact zeros.
 )

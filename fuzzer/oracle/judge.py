@@ -12,7 +12,7 @@ from fuzzer.oracle import checksum, facts
 from fuzzer.oracle.bounds import MARGIN, Comparison, Excess, Simulation, is_plainly_right, real
 from fuzzer.oracle.mismatches import describe
 from fuzzer.oracle.numerics import Numerics
-from fuzzer.oracle.precision import HALVES, Precision
+from fuzzer.oracle.precision import HALVES, Precision, may_be_fused
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.outcomes import HALF_SUMS, Mismatch
 from fuzzer.runtime import recipes
@@ -45,7 +45,7 @@ def judge(
         if is_inexact and not (reference.op.exact and reference.gradient is None):
             rounded += [index] * bool(result.numel())
         elif wrong := facts.unequal(index, result, reference):
-            return wrong
+            return "inconclusive" if may_be_fused(reference, numerics) else wrong
     return _judge_rounded(got, rounded, reference, numerics, nan_defined) if rounded else "passed"
 
 
@@ -88,7 +88,10 @@ def _excuse(excess: Excess, simulation: Simulation, precision: Precision) -> str
         "one_pass_variance": not precision.one_pass_variance,
         "working": precision.working == torch.float64,
     }
-    if excess.comparison.error.isinf().any() or _is_only_scaled(excess.comparison, precision):
+    if excess.comparison.error.isinf().any():
+        return ""
+    # A constant that is kept in float32 does scale a float64 result.
+    if precision.working != torch.float64 and _is_only_scaled(excess.comparison, precision):
         return ""
     for words, (needed, change) in _SHORTCUTS.items():
         if needed in ("", *simulation.met) and all(applies[name] for name in change):

@@ -20,9 +20,12 @@ class Numerics:
     flushes_half_denormals: bool = False
     ulps: Mapping[str, float] = field(default_factory=dict)
     narrowed: Mapping[torch.dtype, torch.dtype] = field(default_factory=dict)  # Kept as another.
+    fuses: bool = False  # It computes on demand, and may pass a result on before it is rounded.
 
     @classmethod
-    def of(cls, stack: Stack, narrowed: Mapping[torch.dtype, torch.dtype] = {}) -> "Numerics":
+    def of(
+        cls, stack: Stack, narrowed: Mapping[torch.dtype, torch.dtype] = {}, fuses: bool = False
+    ) -> "Numerics":
         backend, is_on = backend_of(stack), stack.flags.get
         tf32 = (kind for kind, flags in backend.tf32.items() if any(map(is_on, flags)))
         half_sums = backend.half_sums.split()
@@ -37,4 +40,5 @@ class Numerics:
             flushes_half_denormals=backend.flushes_half_denormals,
             ulps=backend.ulps,
             narrowed=narrowed,
+            fuses=fuses,
         )

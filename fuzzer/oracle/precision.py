@@ -11,6 +11,7 @@ from torch import Tensor
 from fuzzer.ops.table import is_custom
 from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.reference import Reference
+from fuzzer.program.steps import Call
 
 SINGLE = 2.0**-24
 TF32 = 2.0**-10  # Tensor cores may truncate rather than round.
@@ -24,12 +25,25 @@ ROUNDOFFS = {
 }
 
 
+def may_be_fused(reference: Reference, numerics: Numerics) -> bool:
+    program = reference.program
+    return (
+        numerics.fuses
+        and program.deferred
+        and any(
+            operand.is_floating_point() and isinstance(program.step(ref.name), Call)
+            for ref, operand in reference.operands.items()
+        )
+    )
+
+
 @dataclass(frozen=True)
 class Precision:
     numerics: Numerics
     working: torch.dtype  # Any intermediate may be rounded to it.
     widens: bool = False  # Intermediates have at least float32's range all the same.
     casts: bool = False  # Operands are rounded to it too, as under autocast.
+    fused: bool = False  # Operands may have had more digits than were read back.
     # These go beyond what is promised.
     drifts: bool = False  # The roundings of a long sum may all go one way.
     half_sums: bool = False
@@ -75,5 +89,6 @@ class Precision:
             working,
             widens,
             bool(call.autocast),
+            may_be_fused(reference, numerics),
             one_pass_variance=numerics.one_pass_variance,
         )

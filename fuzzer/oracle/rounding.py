@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fuzzer.oracle import models, sums
-from fuzzer.oracle.precision import HALVES, TF32, Precision
+from fuzzer.oracle.precision import HALVES, ROUNDOFFS, TF32, Precision
 from fuzzer.oracle.sums import Terms
 from fuzzer.runtime import kernels, recipes
 from fuzzer.runtime.kernels import Interceptor
@@ -65,7 +65,7 @@ class Rounding(Interceptor):
         self.gain = _LOUD if trial % 4 >= 2 else 1.0
         # Noise in a mean makes a variance, which damps what follows. Real means are often exact.
         self._spares_sums = trial % 8 in (4, 5)
-        self.roundings = 0
+        self.roundings = int(precision.fused)
         self.met: set[str] = set()  # Of "sum" and "variance".
 
     def operand(self, tensor: Tensor) -> Tensor:
@@ -75,6 +75,8 @@ class Rounding(Interceptor):
         if self.precision.casts and not self._spares_sums:
             cast = tensor.to(self.precision.working).double()
             self._move(exact, self.precision.roundoff * exact.abs() * (cast != exact))
+        if self.precision.fused:
+            self._move(exact, ROUNDOFFS[tensor.dtype] * exact.abs().nan_to_num_(0, 0))
         if self._by_value and not self._overflows:
             exact.masked_fill_(
                 exact.abs() < torch.finfo(torch.float32).tiny * (tensor.dtype != torch.float64), 0

@@ -37,7 +37,9 @@ class Device:
             self._optional("set_device", self.torch)
         self.opaque = not recipes.has_strides(self.torch)
         self.stack = self._describe()
-        self.numerics = Numerics.of(self.stack, self._narrowed() if self.opaque else {})
+        self.numerics = Numerics.of(
+            self.stack, self._narrowed() if self.opaque else {}, self.opaque
+        )
 
     def round_trip(self) -> None:
         """The least that a live context can do. It needs no kernel, which may be missing."""

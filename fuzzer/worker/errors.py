@@ -119,4 +119,14 @@ def cpu_accepts(
             reference.at_working_precision()
     except Exception as error:
         return messages.meaning(f"{type(error).__name__}: {error}")[0] == "unsupported"
+    return all(host.numel() for host in hosts.values()) or _has_its_axes(call, program, hosts)
+
+
+def _has_its_axes(call: Call, program: Program, hosts: calls.Operands) -> bool:
+    """The CPU may return an empty result before it looks at the arguments."""
+    filled = {ref: x.new_zeros([max(n, 1) for n in x.shape]) for ref, x in hosts.items()}
+    try:
+        Reference(call, program, filled, by_formula=False).compute()
+    except Exception as error:
+        return "Dimension out of range" not in str(error)
     return True

@@ -14,7 +14,7 @@ from torch import Tensor
 from fuzzer import platforms
 from fuzzer.ops import calls
 from fuzzer.ops.table import OPS, is_custom
-from fuzzer.oracle import checksum, mismatches
+from fuzzer.oracle import checksum, facts, mismatches
 from fuzzer.oracle import judge as oracle
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.layouts import PLAIN
@@ -284,7 +284,15 @@ class Execution:
             return
         for place, shape in enumerate(claimed):
             if shape != got[place].shape:
-                self._fail("wrong", mismatches.wrong_shape(place, shape, got[place].shape))
+                wrong = mismatches.wrong_shape(place, shape, got[place].shape)
+                # It would stay hidden, since later cases steer around the first fault.
+                if also := facts.wrong_form(got, self._reference, self._device.numerics):
+                    wrong = replace(
+                        wrong,
+                        got=f"{wrong.got} and {also.got}",
+                        expected=f"{wrong.expected} and {also.expected}",
+                    )
+                self._fail("wrong", wrong)
         nan_defined = any(
             isinstance(step := self._program.step(ref.name), Input)
             and step.values.kind == "nonfinite"
