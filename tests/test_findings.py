@@ -26,7 +26,6 @@ KINDS = [
     ("cat_after_empty_cache", "cat", "wrong", None, "after empty_cache"),
     ("cos_wrong_after_30_calls", "cos", "wrong", {"repeats": 30}, "calls in one process >= 30"),
     ("norm_wrong_for_infinite_order", "vector_norm", "wrong", None, "ord == 'inf'"),
-    ("product_skips_a_term", "mm", "wrong", None, "inner > 4096"),
     ("random_values_are_sorted", "torch.rand", "wrong", None, "not properly random"),
     ("download_loses_its_tail", "neg", "wrong", None, "> 100"),
 ]
@@ -57,6 +56,17 @@ def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, si
     script.write_text(script.read_text().replace("later(30,", "later(3,"))
     assert symptom != "hang" or lemon.python(script).returncode != 0
     assert lemon.python(script, LEMON_FAULTS="", LEMON_QUIRKS="all").stdout == "ok\n"
+
+
+def test_one_lost_term_in_thousands_is_wrong_even_in_bfloat16(lemon):
+    lemon.plant("product_skips_a_term")
+    lemon.fuzz_until(lemon.findings, "--only=mm", "--dtype=bf16")
+
+    folder = lemon.corpus / lemon.findings()[0]["id"]
+    case = read_finding(folder).case
+    assert case.failure.symptom == "wrong"
+    assert max(case.program.sizes.values()) > 4096
+    assert lemon.fuzzer("replay", folder, LEMON_FAULTS="").returncode == 0
 
 
 def test_a_shortcut_is_kept_apart_and_fails_no_ci(lemon):

@@ -265,6 +265,12 @@ ILLEGAL = {
     ),
     "a small one beside large ones": lambda: verdict("torch.exp", t([-30.0, 9.0]), spoil=lambda got: [got[0] * t([0, 1])]),
     "a softmax's small weight": lambda: verdict("torch.softmax", t([-30.0, 9.0]), dim=0, spoil=lambda got: [got[0].round()]),
+    "the tail of a long row of weights": lambda: verdict(
+        "torch.softmax", random(300, dtype=BFLOAT), dim=0, spoil=lambda got: [got[0] * (torch.arange(300) < 256)]
+    ),
+    "one weight of a long row": lambda: verdict(
+        "torch.softmax", random(999, dtype=BFLOAT), dim=0, spoil=lambda got: [got[0] + got[0] * (torch.arange(999) == 7)]
+    ),
     "axes that are not summed": lambda: verdict("torch.sum", random(2**17, 2), dim=1, spoil=lambda got: [got[0] * 1.0001]),
     "one term in a probe": lambda: verdict(
         "torch.dot", *(recipes.sparse(n, (100_000,), -1.05, 1.05, BFLOAT) for n in range(2)), spoil=lambda got: [got[0] - 1]

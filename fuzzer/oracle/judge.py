@@ -88,7 +88,7 @@ def _excuse(excess: Excess, simulation: Simulation, precision: Precision) -> str
         "one_pass_variance": not precision.one_pass_variance,
         "working": precision.working == torch.float64,
     }
-    if excess.comparison.error.isinf().any():
+    if excess.comparison.error.isinf().any() or _is_patchy(excess):
         return ""
     # A constant that is kept in float32 does scale a float64 result.
     if precision.working != torch.float64 and _is_only_scaled(excess.comparison, precision):
@@ -98,6 +98,16 @@ def _excuse(excess: Excess, simulation: Simulation, precision: Precision) -> str
             if simulation.excess(precision.but(**change)) is None:
                 return words
     return ""
+
+
+def _is_patchy(excess: Excess) -> bool:
+    """Whether elements are lost, or far off amid sound ones. A shortcut's errors come in all sizes."""
+    one = excess.comparison
+    wrong = one.error > excess.allowed
+    if not wrong.any():
+        return False
+    stand_out = 2 * wrong.sum() <= wrong.numel() and (one.error > 3 * excess.allowed)[wrong].all()
+    return bool(stand_out or not one.got[wrong].any())
 
 
 def _is_only_scaled(one: Comparison, precision: Precision) -> bool:
