@@ -47,11 +47,12 @@ class Tier:
     giant: bool = False
 
 
+_MIDDLE_TIER = Tier(12, 17, 0.27, 24, 0.05)
 _LAYER_TIER = Tier(17, 21, 0.22, 6, 0.4)
 _MODEL_TIER = Tier(25, 27, 0.20, 1, 30, starts_at=10)
 TIERS = (
     Tier(5, 12, 0.15, 32, 0.02),
-    Tier(12, 17, 0.27, 24, 0.05),
+    _MIDDLE_TIER,
     _LAYER_TIER,
     Tier(21, 25, 0.12, 1, 5),
     _MODEL_TIER,
@@ -99,7 +100,7 @@ class Schedule:
         self._quick = [one for one in self.strategies if not one.giant]
         self._quick.sort(key=lambda one: one.weight)
         self._unstressed = [one for one in self._quick if one.weight >= _COMMON]
-        self._unstretched = list(self._unstressed)
+        self._unstretched = {_MIDDLE_TIER: list(self._quick), _LAYER_TIER: list(self._unstressed)}
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
@@ -124,9 +125,8 @@ class Schedule:
             if untried := _take(self._unstressed, lambda one: one.op not in paused):
                 return self._stress_batch(untried)
             tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
-            if tier is _LAYER_TIER:
-                if untried := _take(self._unstretched, lambda one: one.op not in paused):
-                    return self._stretch_batch(untried, room)
+            if untried := _take(self._unstretched.get(tier, []), lambda one: one.op not in paused):
+                return self._stretch_batch(untried, tier, room)
             if tier is _MODEL_TIER:
                 if batch := _take(self._widest, lambda one: is_free(one.programs[0], paused)):
                     return replace(batch, programs=list(filter(room.holds, batch.programs)))
@@ -213,15 +213,20 @@ class Schedule:
                 programs += variants.stressed(edits.with_sizes(template.program, sizes), dtype)
         return Batch(chosen, TIERS[0], programs)
 
-    def _stretch_batch(self, chosen: Strategy, room: Room) -> Batch:
-        """What breaks past a size stays broken, so common ops are tried large first."""
-        programs, budget = [], min(2 ** (_LAYER_TIER.high + 1), room.elements() // 4)
+    def _stretch_batch(self, chosen: Strategy, tier: Tier, room: Room) -> Batch:
+        """What breaks past a size stays broken, so an op starts at the top of a tier."""
+        programs, budget = [], min(2 ** (tier.high + 1), room.elements() // 4)
         with self._blaming(chosen):
             for template in draw_templates(sequences(chosen, ()), 4, self._rng.getrandbits(32)):
                 spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(8))
                 sized = max(spent, key=Program.cost)
-                programs += [variants.plain(sized, dtype) for dtype in self._common(template)]
-        return Batch(chosen, _LAYER_TIER, list(filter(room.holds, programs)))
+                for dtype in self._common(template):
+                    program = variants.plain(sized, dtype)
+                    is_cheap = tier is _MIDDLE_TIER
+                    programs.append(
+                        variants.with_gradients(program, template) if is_cheap else program
+                    )
+        return Batch(chosen, tier, list(filter(room.holds, programs)))
 
     @functools.cached_property
     def _widest(self) -> list[Batch]:

@@ -77,6 +77,24 @@ def stressed(program: Program, dtype: TypeName) -> Iterator[Program]:
             yield edits.with_step(usual, replace(first, values=values))
 
 
+def with_gradients(program: Program, template: Template) -> Program:
+    """Of every operand that can have one."""
+    for call in program.calls():
+        operands = _differentiable(program, call, program.dtype)
+        if operands and call.name in template.differentiable and program.dtype in FLOAT_TYPES:
+            program = edits.with_step(program, replace(call, backward=Backward(tuple(operands))))
+    return program
+
+
+def _differentiable(program: Program, call: Call, dtype: TypeName) -> list[Ref]:
+    def can_be(step: Step) -> bool:
+        if not isinstance(step, Input):
+            return True
+        return step.differentiable and (step.dtype or dtype) in FLOAT_TYPES
+
+    return [ref for ref in call.operands() if can_be(program.step(ref.name))]
+
+
 def _usual(step: Input, dtype: TypeName) -> Values:
     return step.values if step.fixed_values else plain_values(step.dtype or dtype)
 
@@ -156,20 +174,13 @@ class Variant:
         if self._autocast and (op.product or op.widens) and not call.tiles:
             call = replace(call, autocast=rng.choice(("float16", "bfloat16")))
         if call.name in self._template.differentiable and rng.random() < self._backward:
-            operands = [ref for ref in call.operands() if self._is_differentiable(ref)]
-            if operands:
+            if operands := _differentiable(self._program, call, self._dtype):
                 count = rng.choice((len(operands), rng.randint(1, len(operands))))
                 chosen = tuple(sorted(rng.sample(operands, count), key=operands.index))
                 values = Values(seed=rng.randrange(1000))
                 layout = PLAIN if call.shape is None else self._layout(written=False)
                 call = replace(call, backward=Backward(chosen, values, layout))
         return call
-
-    def _is_differentiable(self, ref: Ref) -> bool:
-        step = self._program.step(ref.name)
-        if not isinstance(step, Input):
-            return True
-        return step.differentiable and (step.dtype or self._dtype) in FLOAT_TYPES
 
     def _history(self, call: Call) -> Iterator[Step]:
         """What the allocator went through just before the call."""

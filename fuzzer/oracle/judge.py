@@ -141,7 +141,7 @@ def _mismatch(
     if excess.allowed_bias:
         found = describe(one.index, one.got, one.expected, one.error > 0, one.error)
         return replace(
-            found, bias=one.bias(one.got), rtol=float(f"{excess.allowed_bias:.2g}"), **common
+            found, bias=one.bias(one.got), rtol=_rounded_down(excess.allowed_bias), **common
         )
     wrong = one.error > allowed
     badness = (one.error / allowed).nan_to_num(0).masked_fill_(~wrong, -1)
@@ -155,7 +155,12 @@ def _mismatch(
     )
     if not everywhere:
         rtol, atol = 0, min(allowed[found.worst].item(), 1e300)
-    return replace(found, rtol=rtol, atol=float(f"{atol:.3g}"), worst_only=not everywhere, **common)
+    return replace(found, rtol=rtol, atol=_rounded_down(atol), worst_only=not everywhere, **common)
+
+
+def _rounded_down(bound: float) -> float:
+    """A shrunk case only just exceeds its bound, and its script must fail too."""
+    return float(f"{bound * 0.995:.3g}")
 
 
 def _needs_formula(excess: Excess, reference: Reference) -> bool:

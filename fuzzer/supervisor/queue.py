@@ -104,7 +104,7 @@ class Queue:
     def take(
         self, findings: Findings, hangs: bool, busy: Collection[Key], now: float
     ) -> Job | None:
-        """The most urgent first, and then the kind of failure that has wasted least time."""
+        """News before more of the same, then the most urgent, then what has wasted least time."""
         ready = (
             job
             for job in self.jobs(findings)
@@ -114,9 +114,21 @@ class Queue:
             and self._not_before.get(job.name, 0) <= now
         )
 
-        def order(job: Job) -> tuple[bool, int, int, int]:
+        explained = [one for one in findings.seen() if one.rule and not one.imprecise]
+
+        def is_more_of_the_same(finding: Finding) -> bool:
+            failure = finding.case.failure
+            return any(
+                failure.op in one.ops and failure.symptom == one.case.failure.symptom
+                for one in explained
+                if one.key != finding.key
+            )
+
+        def order(job: Job) -> tuple[int, ...]:
             case, wasted = job.finding.case, self._wasted[job.finding.case.failure.signature()]
-            return job.can_wait, _URGENCY[job.stage], wasted, case.program.cost()
+            is_later = job.stage == Stage.WORK_AROUND
+            repeats = job.stage != Stage.RECHECK and is_more_of_the_same(job.finding)
+            return job.can_wait, is_later, repeats, _URGENCY[job.stage], wasted, case.program.cost()
 
         if job := min(ready, key=order, default=None):
             self.active.append(job)
