@@ -42,7 +42,6 @@ def render(finding: Finding) -> str:
     case, stack = finding.case, finding.case.stack
     body = "\n".join(_Body(case).lines())
     code = "\n\n".join([*helpers_for(body), body])
-    seconds = _HANG_SECONDS if case.failure.symptom == "hang" else _OTHER_SECONDS
     portable = switches.portable(stack.switches)
     headline = "".join(c for c in finding.headline if c.isprintable() and c not in '"\\')
     modules = {
@@ -75,11 +74,16 @@ def render(finding: Finding) -> str:
         *(flag_statement(*flag) for flag in changed_flags(stack.flags).items()),
         *_SETUP * bool(stack.setup),
         *finding.imports.splitlines(),
-        f"faulthandler.dump_traceback_later({seconds}, exit=True)  # Ends a hang.",
+        _watchdog(case),
         f"device = torch.device(sys.argv[1] if sys.argv[1:] else {stack.device!r})",
         *_backend(stack, code),
     ]
     return "\n".join(lines) + "\n\n" + code + "\n"
+
+
+def _watchdog(case: Case) -> str:
+    seconds = _HANG_SECONDS if case.failure.symptom == "hang" else _OTHER_SECONDS
+    return f"faulthandler.dump_traceback_later({seconds}, exit=True)  # Ends a hang."
 
 
 def _backend(stack: Stack, code: str) -> list[str]:
@@ -120,6 +124,8 @@ class _Body:
         lines += self._later
         if not self._case.rate.is_certain and not self._case.first_call:
             tries = self._case.rate.tries_to_see(0.99999)
+            if self._failure.symptom == "hang":  # Many healthy tries must not add up to one.
+                lines.insert(0, _watchdog(self._case))
             lines = [
                 f"for attempt in range({tries}):  # It failed in {self._case.rate}.",
                 *indented(lines),
