@@ -200,6 +200,7 @@ LEGAL = {
         "F.binary_cross_entropy", *(random(50_000, low=0.1, high=0.9, dtype=HALF, seed=n) for n in range(2)),
         reduction="none", spoil=lambda got: [got[0] + got[0] * random(50_000, dtype=HALF).sign() * 2**-11],
     ),
+    "a count of ties overflows": lambda: verdict("torch.amax", torch.ones(70000, dtype=HALF), dim=0, gradient=t(1.0, HALF)),
     "denormals flush": lambda: verdict("torch.exp", t([-95.0]), spoil=lambda got: [got[0] * 0]),
     "split sums in half": lambda: verdict(
         "torch.mm", random(8, 512, dtype=BFLOAT), random(512, 8, dtype=BFLOAT, seed=1),

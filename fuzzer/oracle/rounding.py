@@ -113,6 +113,8 @@ class Rounding(Interceptor):
         self.roundings += bool(shake)
         written = args[0] if func._schema.is_mutable else None
         args = [self._shaken(arg, shake, arg is written) for arg in args] if shake else args
+        if self._overflows and is_simple and _inexact(args):
+            args = [self._as_float(arg) for arg in args]
         result = func(*args, **kwargs)
         for one in _inexact(result):
             size = one.abs().nan_to_num_(0, 0)
@@ -202,6 +204,14 @@ class Rounding(Interceptor):
         partials = torch.minimum(reach, terms.total) * scale
         too_large = (partials > self.precision.largest) & result.isfinite()
         result.copy_(torch.where(too_large, result.sign().add_(0.5).sign_() * math.inf, result))
+
+    def _as_float(self, arg: Any) -> Any:
+        """Beside a float, a tensor of counts is converted to the working type, and may overflow."""
+        if not isinstance(arg, Tensor) or arg.dtype != torch.int64:
+            return arg
+        return torch.where(
+            arg.abs() > self.precision.largest, arg.double() * math.inf, arg.double()
+        )
 
     def _shaken(self, arg: Any, step: float, in_place: bool) -> Any:
         if not isinstance(arg, Tensor) or arg.dtype != torch.float64 or not arg.numel():
