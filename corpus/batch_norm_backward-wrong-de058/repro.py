@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 faulthandler.dump_traceback_later(600, exit=True)  # Ends a hang.
 device = torch.device(sys.argv[1] if sys.argv[1:] else 'cpu')
+torch.set_num_threads(1)
 
 def uniform(seed, shape, low, high, dtype):
     count = math.prod(shape)
@@ -55,3 +56,4 @@ if wrong.any():
     sys.exit(f"{wrong.sum()} of {wrong.numel()} elements are wrong: "
              f"got {got[wrong][:4].tolist()}, expected {expected[wrong][:4].tolist()}")
 print("ok")
+# fuzzer 104807f6

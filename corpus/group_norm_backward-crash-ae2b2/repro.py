@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 faulthandler.dump_traceback_later(600, exit=True)  # Ends a hang.
 device = torch.device(sys.argv[1] if sys.argv[1:] else 'cpu')
+torch.set_num_threads(1)
 
 def uniform(seed, shape, low, high, dtype):
     count = math.prod(shape)
@@ -39,3 +40,4 @@ y = F.group_norm(x, 1, weight=weight)
 gradient = uniform(479, y.shape, -2.0, 2.0, y.dtype)
 gradients = torch.autograd.grad(y, (weight,), gradient.to(device))
 print("ok")
+# fuzzer c189b683

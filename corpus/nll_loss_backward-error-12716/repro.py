@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 faulthandler.dump_traceback_later(600, exit=True)  # Ends a hang.
 device = torch.device(sys.argv[1] if sys.argv[1:] else 'cpu')
+torch.set_num_threads(1)
 
 def uniform(seed, shape, low, high, dtype):
     count = math.prod(shape)
@@ -45,3 +46,4 @@ y = F.nll_loss(x, target)
 gradient = uniform(236, y.shape, -2.0, 2.0, y.dtype)
 gradients = torch.autograd.grad(y, (x,), gradient.to(device))
 print("ok")
+# fuzzer b3a4cf6a

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 faulthandler.dump_traceback_later(600, exit=True)  # Ends a hang.
 device = torch.device(sys.argv[1] if sys.argv[1:] else 'cpu')
+torch.set_num_threads(1)
 
 def uniform(seed, shape, low, high, dtype):
     count = math.prod(shape)
@@ -31,10 +32,13 @@ def attention_scores(query, key, attn_mask, is_causal, scale):
         return scores.where(attn_mask, -math.inf)
     return scores if attn_mask is None else scores + attn_mask
 
+def attended(scores, value):
+    return softmax(scores, -1) @ value
+
 def scaled_dot_product_attention(query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    return softmax(attention_scores(query, key, attn_mask, is_causal, scale), -1) @ value
+    return attended(attention_scores(query, key, attn_mask, is_causal, scale), value)
 
 keys = 2
 query_host = uniform(406, (1, 1, 1, 1), -2.0, 2.0, torch.float32)
@@ -54,3 +58,4 @@ if wrong.any():
     sys.exit(f"{wrong.sum()} of {wrong.numel()} elements are wrong: "
              f"got {got[wrong][:4].tolist()}, expected {expected[wrong][:4].tolist()}")
 print("ok")
+# fuzzer f0e9e857
