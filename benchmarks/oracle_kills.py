@@ -19,6 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from msgspec.structs import replace
 
 from fuzzer.generate import catalogue
 from fuzzer.generate.spending import spend
@@ -27,10 +28,12 @@ from fuzzer.generate.variants import Variant
 from fuzzer.ops.table import OPS
 from fuzzer.oracle import judge as oracle
 from fuzzer.oracle.numerics import Numerics
+from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.progress import Progress
 from fuzzer.program.protocol import Request
 from fuzzer.program.stacks import Stack
+from fuzzer.program.steps import Input
 from fuzzer.runtime import recipes
 from fuzzer.worker.device import Device
 from fuzzer.worker.execute import Execution
@@ -132,6 +135,15 @@ def is_same(first, second):
     )
 
 
+def contiguous(program):
+    """Some layouts crash the CPU's own kernels, and the oracle sees only values."""
+    steps = [replace(s, layout=PLAIN) if isinstance(s, Input) else s for s in program.steps]
+    for place, step in enumerate(steps):
+        if getattr(step, "backward", None):
+            steps[place] = replace(step, backward=replace(step.backward, layout=PLAIN))
+    return replace(program, steps=tuple(steps))
+
+
 def survivors_of(strategy, dtype, size, rng, execute):
     """The number of combinations, and those that survived."""
     templates = draw_templates(sequences(strategy, ()), 20, rng.getrandbits(32))
@@ -147,7 +159,7 @@ def survivors_of(strategy, dtype, size, rng, execute):
             template, budget = rng.choice(templates), int(2 ** rng.uniform(*BUDGETS[size]))
             sized = spend(template, budget, 2**22, rng)
             if size == "small" or sized.cost() > budget / 8 or attempt > 4 * CASES:
-                execute(Variant(template, sized, dtype, True, rng).program())
+                execute(contiguous(Variant(template, sized, dtype, True, rng).program()))
     return len(planter.tries), sorted(planter.tries.keys() - planter.killed)
 
 
