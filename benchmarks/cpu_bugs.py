@@ -53,6 +53,11 @@ def layer_norm_bias_gradient_sums_in_half():
     ), ones.double().sum(0)
 
 
+def layer_norm_weight_gradient_sums_in_half():
+    x, ones = torch.tensor([[-1.0, 1]] * 4096).bfloat16(), torch.ones(4096, 2).bfloat16()
+    return gradient(lambda weight: F.layer_norm(x, (2,), weight), ones[0], ones), x.double().sum(0)
+
+
 def conv2d_with_one_channel_and_channels_last_strides():
     x, weight = torch.randn(100).as_strided((2, 1, 25, 2), (50, 1, 2, 1)), torch.randn(1, 1, 1, 2)
     return F.conv2d(x, weight, stride=(1, 3)), (x.double() * weight).sum(-1, keepdim=True)

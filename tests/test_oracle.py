@@ -272,6 +272,9 @@ ILLEGAL = {
     "one weight of a long row": lambda: verdict(
         "torch.softmax", random(999, dtype=BFLOAT), dim=0, spoil=lambda got: [got[0] + got[0] * (torch.arange(999) == 7)]
     ),
+    "an infinite logarithm of a weight": lambda: verdict(
+        "torch.log_softmax", random(70000, dtype=HALF), dim=0, spoil=lambda got: [got[0] * INF]
+    ),
     "axes that are not summed": lambda: verdict("torch.sum", random(2**17, 2), dim=1, spoil=lambda got: [got[0] * 1.0001]),
     "one term in a probe": lambda: verdict(
         "torch.dot", *(recipes.sparse(n, (100_000,), -1.05, 1.05, BFLOAT) for n in range(2)), spoil=lambda got: [got[0] - 1]

@@ -88,10 +88,11 @@ def _excuse(excess: Excess, simulation: Simulation, precision: Precision) -> str
         "one_pass_variance": not precision.one_pass_variance,
         "working": precision.working == torch.float64,
     }
-    if excess.comparison.error.isinf().any() or _is_patchy(excess):
+    one = excess.comparison
+    if not one.got[one.error > 0].isfinite().all() or _is_patchy(excess):
         return ""
     # A constant that is kept in float32 does scale a float64 result.
-    if precision.working != torch.float64 and _is_only_scaled(excess.comparison, precision):
+    if precision.working != torch.float64 and _is_only_scaled(one, precision):
         return ""
     for words, (needed, change) in _SHORTCUTS.items():
         if needed in ("", *simulation.met) and all(applies[name] for name in change):
