@@ -147,8 +147,11 @@ def nearest_interpolation_of_many_rows(t):
 
 @on("xla")
 def product_summed_in_half(t):
-    row = [2048] + [0.25] * 62 + [-2048]
-    return t([row] * 4, dtype=HALF) @ t([[1] * 8192] * 64, dtype=HALF)
+    """How many elements are off by more than two roundoffs of the largest."""
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 36, 456).half(), torch.randn(2, 456, 671).half()
+    exact, device = a.double() @ b.double(), t(0).device
+    return (((a.to(device) @ b.to(device)).cpu() - exact).abs() > exact.abs().max() * 2**-10).sum()
 
 
 @on("xla")
