@@ -75,7 +75,9 @@ class Shell:
     def stop(self, process, status=0):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
-        assert process.wait(30) == status, self.output
+        code = process.wait(30)
+        stopped_at_once = "Nothing could be checked (stopped early)" in self.output
+        assert code == (3 if stopped_at_once else status), self.output
         assert "Traceback" not in self.output
 
     @property

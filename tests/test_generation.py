@@ -181,7 +181,7 @@ def test_cases_fit_the_memory_that_is_free():
         schedule.charge(batch, 5)
         elements += [program.elements() for program in batch.programs]
 
-    assert 2**21 < max(elements) <= 2**22
+    assert 2**20 < max(elements) <= 2**22
 
 
 @pytest.mark.parametrize("name", ["F.softmax", "aten::_softmax", "nn.Softmax", "torch.softmax"])

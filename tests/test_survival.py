@@ -231,6 +231,8 @@ def test_systemd_hears_ready_status_watchdog_and_stopping(shell):
         assert manager.recv(999).startswith(b"READY=1\n")
         while b"fuzzing" not in (message := manager.recv(999)):
             assert message.startswith(b"WATCHDOG=1\nSTATUS=")
+        while not shell.cases():  # A run that has checked nothing does not exit 0.
+            manager.recv(999)
         process.send_signal(signal.SIGTERM)
         while manager.recv(999) != b"STOPPING=1":
             pass

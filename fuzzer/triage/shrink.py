@@ -74,9 +74,10 @@ class _Shrinker:
 
     def adopt(self, candidates: Iterator[Program]) -> bool:
         most = min(64 * self.best.cost(), 2 * self.best.cost() + 2**22) + 2**16
-        return any(
-            self._accept(one) for one in sorted(candidates, key=Program.cost) if one.cost() <= most
-        )
+        fitting = (one for one in sorted(candidates, key=Program.cost) if one.cost() <= most)
+        adopted = any(map(self._accept, fitting))
+        self._tried = {pack(self.best)}  # The way down may pass through cases that failed before.
+        return adopted
 
     def _accept(self, candidate: Program, edited: bool = False) -> bool:
         key = pack(candidate)
