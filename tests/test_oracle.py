@@ -368,6 +368,16 @@ def test_an_axis_that_does_not_exist_is_invalid_even_for_an_empty_operand():
     assert not accepts(1)
 
 
+def test_the_oracle_works_under_a_backend_that_takes_over_bare_kernels():
+    class Backend(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            assert not isinstance(func, torch._ops.OpOverload)
+            return func(*args, **(kwargs or {}))
+
+    with Backend():
+        assert verdict("torch.exp", random(9), spoil=lambda got: [got[0] * 2]) == "wrong"
+
+
 def test_no_shortcut_excuses_a_nan():
     x = t([100.0, 100.01])
 

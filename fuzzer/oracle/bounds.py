@@ -182,6 +182,8 @@ class Simulation:
     def _run(self, rounding: Rounding) -> list[Tensor]:
         formula = self._reference.op.formula
         function = models.of_op(formula, rounding) if formula else None
-        results = self._reference.rerun(rounding.operand, function, rounding)
+        # A backend may be a mode that takes over every bare kernel, even on the host.
+        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+            results = self._reference.rerun(rounding.operand, function, rounding)
         self.met |= rounding.met
         return [real(result).double() for result in results]
