@@ -378,6 +378,19 @@ def test_the_oracle_works_under_a_backend_that_takes_over_bare_kernels():
         assert verdict("torch.exp", random(9), spoil=lambda got: [got[0] * 2]) == "wrong"
 
 
+def test_autocast_may_make_close_keys_equal():
+    operands = {
+        Ref("q"): t([[100.0]]),
+        Ref("k"): t([[999.0 + n / 16] for n in range(32)]),
+        Ref("v"): random(32, 1),
+    }
+    call = Call("y", "F.scaled_dot_product_attention", tuple(operands), autocast="bfloat16")
+    got = F.scaled_dot_product_attention(*(x.bfloat16() for x in operands.values()))
+    reference = Reference(call, Program(), operands, by_formula=False)
+
+    assert oracle.judge([got], reference, GPU, False) in ("passed", "inconclusive")
+
+
 def test_no_shortcut_excuses_a_nan():
     x = t([100.0, 100.01])
 

@@ -72,9 +72,14 @@ class Rounding(Interceptor):
         exact = recipes.exact(tensor)
         if not tensor.is_floating_point():
             return exact
-        if self.precision.casts and not self._spares_sums:
+        if self.precision.casts:
             cast = tensor.to(self.precision.working).double()
-            self._move(exact, self.precision.roundoff * exact.abs() * (cast != exact))
+            if not self._spares_sums:
+                self._move(exact, self.precision.roundoff * exact.abs() * (cast != exact))
+            elif (
+                self._by_value
+            ):  # The real cast can make close values equal, which noise never does.
+                exact.copy_(cast)
         if self.precision.fused:
             self._move(exact, ROUNDOFFS[tensor.dtype] * exact.abs().nan_to_num_(0, 0))
         if self._by_value and not self._overflows:
