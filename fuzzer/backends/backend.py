@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from fuzzer.program.stacks import Stack
 from fuzzer.program.workarounds import Workaround
@@ -12,8 +12,14 @@ Meaning = Literal[
     "device fault", "missing binary", "out of memory", "unsupported", "layout", "cpu fallback"
 ]
 
-# OpenCL's limits, which libraries for GPUs keep to.
-GPU_ULPS = {"erf": 16, "erfc": 16, "pow": 16, "atan2": 6, "atan": 5, "tan": 5, "tanh": 5}
+# What any healthy GPU may do.
+GPU_NUMERICS: dict[str, Any] = {
+    "half_sums": "cumsum cumprod logcumsumexp nll_loss_forward nll_loss2d_forward",
+    "one_pass_variance": True,
+    "winograd": True,
+    # OpenCL's limits, which libraries for GPUs keep to.
+    "ulps": {"erf": 16, "erfc": 16, "pow": 16, "atan2": 6, "atan": 5, "tan": 5, "tanh": 5},
+}
 
 
 @dataclass(frozen=True)

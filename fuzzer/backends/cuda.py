@@ -2,7 +2,7 @@
 
 import re
 
-from fuzzer.backends.backend import GPU_ULPS, Backend
+from fuzzer.backends.backend import GPU_NUMERICS, Backend
 from fuzzer.program.workarounds import Workaround
 
 BACKEND = Backend(
@@ -39,8 +39,5 @@ BACKEND = Backend(
         "conv": ("cudnn.allow_tf32", "cuda.matmul.allow_tf32"),  # They fall back on products.
     },
     has_tf32=lambda stack: not re.match(r"sm_[1-7]\d\b", stack.architecture),
-    half_sums="cumsum cumprod logcumsumexp nll_loss_forward nll_loss2d_forward",
-    one_pass_variance=True,
-    winograd=True,
-    ulps=GPU_ULPS,
+    **GPU_NUMERICS,
 )

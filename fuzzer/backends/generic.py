@@ -1,7 +1,6 @@
 """Any device that has no file of its own, and what torch says on every device."""
 
-from fuzzer.backends import cuda
-from fuzzer.backends.backend import GPU_ULPS, Backend
+from fuzzer.backends.backend import GPU_NUMERICS, Backend
 
 BACKEND = Backend(
     "generic",
@@ -39,9 +38,6 @@ BACKEND = Backend(
     worker_defaults={"THP_MEM_ALLOC_ENABLE": "1"},  # Large host tensors get several times cheaper.
     borrows=("rocm", "zluda", "cuda"),  # It may be built on any of them.
     # Whatever some healthy GPU does, an unknown one may.
-    half_sums=cuda.BACKEND.half_sums,
-    one_pass_variance=True,
-    winograd=True,
-    ulps=GPU_ULPS,
     flushes_half_denormals=True,
+    **GPU_NUMERICS,
 )

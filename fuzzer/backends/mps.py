@@ -1,7 +1,6 @@
 """Apple's Metal Performance Shaders."""
 
-from fuzzer.backends import cuda
-from fuzzer.backends.backend import GPU_ULPS, Backend
+from fuzzer.backends.backend import GPU_NUMERICS, Backend
 
 BACKEND = Backend(
     "mps",
@@ -19,8 +18,5 @@ BACKEND = Backend(
     },
     switches="PYTORCH_ENABLE_MPS_FALLBACK PYTORCH_MPS_FAST_MATH PYTORCH_MPS_PREFER_METAL",
     machine_switches="PYTORCH_MPS_HIGH_WATERMARK_RATIO",
-    half_sums=cuda.BACKEND.half_sums,
-    one_pass_variance=True,
-    winograd=True,
-    ulps=GPU_ULPS,
+    **GPU_NUMERICS,
 )

@@ -1,7 +1,7 @@
 """AMD's ROCm, which torch calls cuda."""
 
 from fuzzer.backends import cuda
-from fuzzer.backends.backend import GPU_ULPS, Backend
+from fuzzer.backends.backend import GPU_NUMERICS, Backend
 from fuzzer.program.workarounds import Workaround
 
 BACKEND = Backend(
@@ -42,8 +42,5 @@ BACKEND = Backend(
     tf32=cuda.BACKEND.tf32,
     flushes_half_denormals=True,  # As MI200 does.
     has_tf32=lambda stack: stack.architecture.startswith(("gfx94", "gfx95")),
-    half_sums=cuda.BACKEND.half_sums,
-    one_pass_variance=True,
-    winograd=True,
-    ulps=GPU_ULPS,
+    **GPU_NUMERICS,
 )

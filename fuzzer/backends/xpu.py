@@ -1,7 +1,6 @@
 """Intel's XPU."""
 
-from fuzzer.backends import cuda
-from fuzzer.backends.backend import GPU_ULPS, Backend
+from fuzzer.backends.backend import GPU_NUMERICS, Backend
 from fuzzer.program.workarounds import Workaround
 
 BACKEND = Backend(
@@ -30,8 +29,5 @@ BACKEND = Backend(
         Workaround("switch", "SYCL_UR_USE_LEVEL_ZERO_V2=1"): (),
     },
     tf32={"matmul": ("mkldnn.allow_tf32",), "conv": ("mkldnn.allow_tf32",)},
-    half_sums=cuda.BACKEND.half_sums,
-    one_pass_variance=True,
-    winograd=True,
-    ulps=GPU_ULPS,
+    **GPU_NUMERICS,
 )

@@ -1,7 +1,6 @@
 """ZLUDA, which runs torch's CUDA build on ROCm."""
 
-from fuzzer.backends import cuda
-from fuzzer.backends.backend import GPU_ULPS, Backend
+from fuzzer.backends.backend import GPU_NUMERICS, Backend
 from fuzzer.program.workarounds import Workaround
 
 BACKEND = Backend(
@@ -19,8 +18,5 @@ BACKEND = Backend(
     switches="ZLUDA_WAVE64_SLOW_MODE",
     workarounds={Workaround("switch", "ZLUDA_WAVE64_SLOW_MODE=1"): ()},
     borrows=("cuda", "rocm"),
-    half_sums=cuda.BACKEND.half_sums,
-    one_pass_variance=True,
-    winograd=True,
-    ulps=GPU_ULPS,
+    **GPU_NUMERICS,
 )

@@ -56,8 +56,9 @@ class Comparison:
 
     def bias(self, values: Tensor) -> float:
         """By what share they are too large, taken together."""
-        expected = self.expected.nan_to_num(0, 0, 0) / max(self.size.max().item(), 1e-300)
-        shift = (values - self.expected).nan_to_num_(0, 0, 0) / max(self.size.max().item(), 1e-300)
+        scale = max(self.size.max().item(), 1e-300)
+        expected = self.expected.nan_to_num(0, 0, 0) / scale
+        shift = (values - self.expected).nan_to_num_(0, 0, 0) / scale
         return (shift * expected).sum().item() / max(expected.square().sum().item(), 1e-300)
 
 

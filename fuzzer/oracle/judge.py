@@ -1,7 +1,7 @@
 """Decides whether a call's results are right. See docs/oracle.md."""
 
 import contextlib
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from msgspec.structs import replace
@@ -19,12 +19,6 @@ from fuzzer.runtime import recipes
 
 Judgement = Literal["passed", "inconclusive"] | Mismatch
 _MANY_ROWS = 8
-# What a kernel may do to lose accuracy without being plainly wrong, and what it must have to do it.
-_SHORTCUTS: dict[str, tuple[str, dict[str, Any]]] = {
-    HALF_SUMS: ("sum", {"half_sums": True}),
-    "its variance is taken in one pass": ("variance", {"one_pass_variance": True}),
-    "it has only float32's precision": ("", {"working": torch.float32}),
-}
 
 
 def judge(
@@ -83,22 +77,22 @@ def _judge_rounded(
 
 def _excuse(excess: Excess, simulation: Simulation, precision: Precision) -> str:
     """The shortcut that would account for the errors, if there is one."""
-    applies = {
-        "half_sums": precision.working in HALVES,
-        "one_pass_variance": not precision.one_pass_variance,
-        "working": precision.working == torch.float64,
-    }
     one = excess.comparison
     if not one.got[one.error > 0].isfinite().all() or _is_patchy(excess):
         return ""
     # A constant that is kept in float32 does scale a float64 result.
     if precision.working != torch.float64 and _is_only_scaled(one, precision):
         return ""
-    for words, (needed, change) in _SHORTCUTS.items():
-        if needed in ("", *simulation.met) and all(applies[name] for name in change):
-            if simulation.excess(precision.but(**change)) is None:
-                return words
-    return ""
+    shortcuts = []
+    if "sum" in simulation.met and precision.working in HALVES:
+        shortcuts.append((HALF_SUMS, precision.but(half_sums=True)))
+    if "variance" in simulation.met and not precision.one_pass_variance:
+        shortcuts.append(
+            ("its variance is taken in one pass", precision.but(one_pass_variance=True))
+        )
+    if precision.working == torch.float64:
+        shortcuts.append(("it has only float32's precision", precision.but(working=torch.float32)))
+    return next((words for words, looser in shortcuts if simulation.excess(looser) is None), "")
 
 
 def _is_patchy(excess: Excess) -> bool:
