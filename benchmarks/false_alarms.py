@@ -1,41 +1,54 @@
-"""Runs generated programs on a healthy lemon with all its quirks, in this process.
+"""Runs generated programs on a healthy lemon with all its quirks, through one worker.
 
-    python benchmarks/false_alarms.py SEED STEPS [--keep FOLDER]
+    python benchmarks/false_alarms.py SEED STEPS [--keep FOLDER] [--only OP,...]
 
-It is the worker's own code without the supervisor. Cases have up to 2^22 elements, and the larger
-ones get a quarter of their usual time, so that millions of steps take under an hour. It exits 1 on
-any failure, or if over 0.1% of the steps are inconclusive.
+Cases have up to 2^22 elements, and the larger ones get a quarter of their usual time, so that
+millions of steps take about an hour. Lemon runs torch's CPU kernels, so it has their bugs: a failure
+that the CPU shares is listed, but is no alarm. It exits 1 on any other failure, or if over 0.1% of
+the steps are inconclusive.
 """
 
 import argparse
+import contextlib
 import os
 import sys
-import tempfile
 import time
-import warnings
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/lemon"))
-os.environ |= {"LEMON_QUIRKS": "all", "LEMON_FAULTS": ""}
-
-import torch
+from lemon_run import lemon_env
 
 from fuzzer.corpus.finding import new_finding
 from fuzzer.corpus.status import Tally
 from fuzzer.corpus.store import Corpus
 from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
+from fuzzer.pool import devices
+from fuzzer.pool.launcher import Launcher
+from fuzzer.pool.runner import Runner
 from fuzzer.program.cases import Case
-from fuzzer.program.progress import Progress
 from fuzzer.program.protocol import Request
 from fuzzer.program.room import Room
 from fuzzer.render import texts
-from fuzzer.worker.device import Device
-from fuzzer.worker.serve import answer
-from fuzzer.worker.watch import Watch
+from fuzzer.settings import Settings
+from fuzzer.triage.upstream import cpu_does_the_same
 
 LARGEST_TIER = 21
+
+
+def outcomes(schedule, runner):
+    while True:
+        batch, started = schedule.next_batch(Room(2**32, 2**32)), time.monotonic()
+        if batch.tier.high > LARGEST_TIER or batch.tier.kind in ("giant", "compile"):
+            schedule.charge(batch, batch.tier.longest)
+            continue
+        left = list(batch.programs)
+        while left:
+            for outcome in runner.run_some(list(map(Request, left)), 2**batch.tier.high):
+                yield left.pop(0), outcome
+            runner.check_device()
+        seconds = (time.monotonic() - started) * (4 if batch.tier.high == LARGEST_TIER else 1)
+        schedule.charge(batch, seconds, len(batch.programs))
 
 
 def main():
@@ -45,32 +58,28 @@ def main():
     parser.add_argument("--keep", type=Path, help="a corpus for the failures")
     parser.add_argument("--only", default="")
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    strategies = catalogue.select(catalogue.load(), options.only.replace(",", " ").split())
-    schedule, tally, doubts, alarms = Schedule(strategies, options.seed), Tally(), Counter(), 0
-    with tempfile.TemporaryDirectory() as folder:
-        device, progress = Device("lemon"), Progress.create(Path(folder, "progress"))
-        watch = Watch(device, progress, print)
-        while tally.checked < options.steps:
-            batch, started = schedule.next_batch(Room(2**32, 2**32)), time.monotonic()
-            if batch.tier.high > LARGEST_TIER or batch.tier.giant:
-                schedule.charge(batch, batch.tier.longest)
-                continue
-            for program in batch.programs:
-                tally.add(outcome := answer(Request(program), device, watch, progress))
-                doubts.update(one.op for one in outcome.checked if one.verdict == "inconclusive")
-                if outcome.failure:
+    os.environ |= lemon_env("")
+    strategies = catalogue.select(catalogue.built_in(), options.only.replace(",", " ").split())
+    tally, doubts, shared, alarms = Tally(), Counter(), Counter(), 0
+    with contextlib.closing(Launcher()) as launcher:
+        runner = Runner(devices.make_pool(launcher, Settings(workers=1), "lemon"), veteran=True)
+        for program, outcome in outcomes(Schedule(strategies, options.seed), runner):
+            tally.add(outcome)
+            doubts.update(one.op for one in outcome.checked if one.verdict == "inconclusive")
+            if outcome.failure:
+                case = Case(outcome.lead or program, outcome.failure, runner.pool.stack)
+                found = new_finding("pending", case)
+                if is_shared := cpu_does_the_same(runner, case):
+                    shared[found.title] += 1
+                else:
                     alarms += 1
-                    found = new_finding(
-                        "pending", Case(outcome.lead or program, outcome.failure, device.stack)
-                    )
                     print(found.id, program.dtype, outcome.failure.message[:100], flush=True)
-                    if options.keep:
-                        Corpus(options.keep).save(found, texts.of(found))
-            seconds = (time.monotonic() - started) * (4 if batch.tier.high == LARGEST_TIER else 1)
-            schedule.charge(batch, seconds, len(batch.programs))
+                if options.keep and shared[found.title] * is_shared <= 1:
+                    Corpus(options.keep / ("shared" * is_shared)).save(found, texts.of(found))
+            if tally.checked >= options.steps:
+                break
     print(f"Steps: {tally.summary()}.\nInconclusive most often: {doubts.most_common(8)}")
+    print(f"Torch's own bugs: {shared.most_common()}")
     print(*(f"{n}x {why}" for why, n in tally.skips.items() if "fuzzer error" in why), sep="\n")
     share = doubts.total() / tally.checked
     print(f"{alarms} alarms in {tally.checked:,} steps, and {share:.3%} inconclusive")

@@ -192,7 +192,7 @@ def main():
     parser.add_argument("--share", default="1/1", help="to split the work among processes")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    chosen = catalogue.select(catalogue.load(), options.only.replace(",", " ").split())
+    chosen = catalogue.select(catalogue.built_in(), options.only.replace(",", " ").split())
     part, parts = map(int, options.share.split("/"))
     strategies = [one for one in chosen if one.op in OPS and not one.giant][part - 1 :: parts]
     total, survivors = measure(strategies, options.seed)

@@ -61,7 +61,7 @@ EDGES = {
     "cat_after_empty_cache": ("cat", "float32", {}),
     "silu_overwrites_input": ("silu", "float32", {"width": 2048}),
 }
-STRATEGIES = {one.name: one for one in catalogue.load() if not one.giant}
+STRATEGIES = {one.name: one for one in catalogue.built_in() if not one.giant}
 
 
 def near(edge, rng):

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fuzzer.generate.strategy import ALL_TYPES, FLOATS, NUMBERS, strategy
     from fuzzer.ops.custom import kernel
     from fuzzer.program.sizes import Dim, Size, larger, product, smaller
-    from fuzzer.program.steps import DEVICE, HOST, DType, Values
+    from fuzzer.program.steps import DEVICE, HOST, Constant, DType, Values
 
 __all__ = [
     "ALL_TYPES",
@@ -17,6 +17,7 @@ __all__ = [
     "HOST",
     "NUMBERS",
     "Builder",
+    "Constant",
     "DType",
     "Dim",
     "Size",

@@ -4,25 +4,34 @@ from fuzzer import Builder, Size, Tensor, product, strategy
 
 HEAD_SIZES = (32, 40, 64, 72, 80, 96, 128, 160, 256)
 HEADS = (1, 2, 8, 12, 16, 24, 32)
+BACKENDS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH")
 TOKENS = (1, 77, 197, 256, 512, 1024, 1500, 4096)
 
 
 def sizes(b: Builder) -> tuple[Size, Size, Size, Size, Size]:
     batch, heads = b.size("batch", typical=(1, 1, 2)), b.size("heads", typical=HEADS)
     queries, keys = b.size("queries", typical=TOKENS), b.size("keys", typical=TOKENS)
-    return batch, heads, queries, keys, b.size("head_size", typical=HEAD_SIZES)
+    return (
+        batch,
+        heads,
+        queries,
+        keys,
+        b.size("head_size", typical=HEAD_SIZES, seldom_above=256, multiple=8),
+    )
 
 
 @strategy("F.scaled_dot_product_attention", family="attention", weight=12)
 def fused(b: Builder, op: str) -> Tensor:
     batch, heads, queries, keys, head_size = sizes(b)
-    grouped, outer = b.pick(None, None, None, True), b.pick((batch,), (batch,), ())
+    grouped, outer = b.pick(None, None, None, True), b.pick(*[(batch,)] * 11, ())
     query_heads = heads * b.size("group_size", 1, 8, typical=(2, 3, 4)) if grouped else heads
-    value_size = b.size("value_size", typical=HEAD_SIZES) if b.pick(0, 0, 0, 1) else head_size
+    value_size = b.size("value_size", typical=HEAD_SIZES) if b.pick(*[0] * 9, 1) else head_size
+    masking = b.pick("causal", "none", "causal", "boolean", "causal", "additive", "none", "bias")
+    if masking == "causal" and b.pick(1, 1, 1, 1, 0):  # Flash attention takes no other.
+        keys = queries
     query = b.tensor("query", (*outer, query_heads, queries, head_size))
     key = b.tensor("key", (*outer, heads, keys, head_size))
     value = b.tensor("value", (*outer, heads, keys, value_size))
-    masking = b.pick("none", "causal", "boolean", "causal", "additive", "boolean", "bias")
     scores = (*outer, query_heads, queries, keys)
     mask, shape = None, b.pick(scores[-2:], scores, (*outer, 1, 1, keys))
     if masking == "bias":
@@ -38,7 +47,7 @@ def fused(b: Builder, op: str) -> Tensor:
         is_causal=masking == "causal" or None,
         scale=b.pick(None, None, None, 0.125, 1.0, -0.5, 0.0),
         enable_gqa=grouped,
-        backend=b.pick(None, None, None, None, None, "MATH"),
+        backend=b.pick(*[None] * 12, *BACKENDS[bool(mask) :]),
         result=query.shape_with(-1, value_size),
         work=product(scores) * (head_size + value_size),
         scratch=product(scores) + product(scores[:-2]) * keys * head_size * bool(grouped),

@@ -50,7 +50,7 @@ def windows(b: Builder, rank: int, dilates: bool = True) -> list[Window]:
     """Each axis has a kernel, stride, padding and dilation of its own."""
     found = []
     for side in sides(b, rank):
-        kernel = b.size(f"kernel_{side}", 1, (31, 11, 5)[rank - 1], typical=(1, 3, 3, 7))
+        kernel = b.size(f"kernel_{side}", typical=(1, 3, 3, 7), seldom_above=(31, 11, 5)[rank - 1])
         padding = b.pick(0, kernel // 2, smaller(1, kernel // 2))
         window = Window(
             side, kernel, b.pick(1, 2, 1, 3), padding, b.pick(1, 1, 2) if dilates else 1
@@ -136,7 +136,9 @@ def pool(b: Builder, op: str) -> None:
 def adaptive_pool(b: Builder, op: str) -> Tensor:
     spatial = sides(b, int(op[-2]))
     x, whole = images(b, spatial), b.pick(False, False, True)
-    out = [1 if whole else b.size(f"out_{side}", 1, 64, typical=(1, 7)) for side in spatial]
+    out = [
+        1 if whole else b.size(f"out_{side}", typical=(1, 7), seldom_above=64) for side in spatial
+    ]
     return b.call(op, x, out, result=(*x.shape[:2], *out), scratch=visits(x, out))
 
 
@@ -166,6 +168,36 @@ def interpolate(b: Builder, op: str) -> Tensor:
     )
 
 
+@strategy("F.max_unpool1d F.max_unpool2d F.max_unpool3d", family="pooling", weight=0.3)
+def unpool(b: Builder, op: str) -> None:
+    """Each window of 2 has its maximum in a place of its own."""
+    rank, spatial = int(op[-2]), sides(b, int(op[-2]))
+    x, count = images(b, spatial), product(spatial)
+    flat = b.indices("places", (*x.shape[:2], count), count * 2**rank, distinct_along=-1)
+    places = b.call("Tensor.reshape", flat, x.shape, result=x.shape)
+    b.call(op, x, places, [2] * rank, result=(*x.shape[:2], *(side * 2 for side in spatial)))
+
+
+@strategy(
+    "F.fractional_max_pool2d F.fractional_max_pool3d",
+    family="pooling",
+    weight=0.3,
+    dtypes=("float32", "float64"),
+)
+def fractional_pool(b: Builder, op: str) -> None:
+    """With windows that start far from where rounding could move them."""
+    rank, out = int(op[-2]), [side + 1 for side in sides(b, int(op[-2]))]
+    x = images(b, [side * 2 + 1 for side in out])
+    draws = b.tensor(
+        "draws",
+        (*x.shape[:2], rank),
+        Values(low=0.125, high=0.375),
+        differentiable=False,
+        fixed_layout=True,
+    )
+    b.call(op, x, 3, out, None, False, draws, result=(*x.shape[:2], *out), scratch=product(x.shape))
+
+
 @strategy("F.grid_sample", family="resampling", dtypes=("float32", "float64"))
 def grid_sample(b: Builder, op: str) -> None:
     x, out = images(b, sides(b, 2)), (b.size("out_height"), b.size("out_width"))
@@ -182,11 +214,50 @@ def grid_sample(b: Builder, op: str) -> None:
     )
 
 
+@strategy(
+    "torch.grid_sampler_2d torch.grid_sampler_3d",
+    family="resampling",
+    dtypes=("float32", "float64"),
+    weight=0.3,
+)
+def grid_sampler(b: Builder, op: str) -> None:
+    rank = int(op[-2])
+    x, out = images(b, sides(b, rank)), [b.size(f"out{axis}") for axis in range(rank)]
+    grid = b.tensor(
+        "grid", (x.shape[0], *out, rank), Values(low=-1.25, high=1.25), differentiable=False
+    )
+    b.call(op, x, grid, 0, b.pick(0, 1, 2), b.flag(), result=(*x.shape[:2], *out))
+
+
+@strategy("F.lp_pool1d F.lp_pool2d", family="pooling", weight=0.3)
+def norm_pool(b: Builder, op: str) -> None:
+    out = sides(b, int(op[-2]))
+    x = b.tensor(
+        "x",
+        (b.count("batch", 1), b.size("channels"), *(side * 2 for side in out)),
+        Values(low=0.125, high=4.0),
+    )
+    b.call(op, x, 2, 2, result=(*x.shape[:2], *out))
+
+
+@strategy("F.affine_grid", family="resampling", dtypes=("float32", "float64"), weight=0.3)
+def affine_grid(b: Builder, op: str) -> None:
+    batch, spatial = b.count("batch", 1), [side + 1 for side in sides(b, 2)]
+    theta = b.tensor("theta", (batch, 2, 3), Values())
+    b.call(op, theta, (batch, 1, *spatial), b.flag(), result=(batch, *spatial, 2))
+
+
+@strategy("F.upsample_nearest", family="resampling", weight=0.2)
+def doubled(b: Builder, op: str) -> None:
+    x = images(b, sides(b, b.pick(2, 1, 3)))
+    b.call(op, x, None, 2, result=(*x.shape[:2], *(side * 2 for side in x.shape[2:])))
+
+
 @strategy("F.pad", family="resampling", weight=3, nonfinite=True)
 def pad(b: Builder, op: str) -> Tensor:
     mode = b.pick("constant", "reflect", "replicate", "circular", "constant")
     spatial = sides(b, b.pick(2, 1, 3))
-    x, margin = images(b, spatial), b.size("margin", 0, 64, typical=(1, 3))
+    x, margin = images(b, spatial), b.size("margin", 0, typical=(1, 3), seldom_above=64)
     pairs = [(smaller(margin, side - 1), smaller(b.pick(0, 1, 2), side - 1)) for side in spatial]
     result = (*x.shape[:2], *(side + low + high for side, (low, high) in zip(spatial, pairs)))
     amounts = [amount for pair in reversed(pairs) for amount in pair]

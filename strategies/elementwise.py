@@ -5,8 +5,13 @@ Scalars are exact in every dtype, because a kernel may round them to its own.
 
 from fuzzer import ALL_TYPES, FLOATS, NUMBERS, Builder, Tensor, Values, strategy
 
-POSITIVE = (Values(low=0.125, high=4.0), Values(low=0.001, high=0.1), Values(low=1.0, high=1000.0))
-DIVISORS = Values("integers", 1, 10)
+POSITIVE = (
+    Values(low=0.125, high=4.0),
+    Values(low=0.001, high=0.1),
+    Values(low=1.0, high=1000.0),
+    Values(low=1e-8, high=1e-6),
+)
+DIVISORS, NEGATIVE_DIVISORS = Values("integers", 1, 10), Values("integers", -9, 0)
 OPTIONS: dict[str, dict[str, tuple[object, ...]]] = {
     "F.gelu": {"approximate": (None, "tanh")},
     "F.leaky_relu": {"negative_slope": (None, 0.25)},
@@ -35,7 +40,7 @@ activations = strategy(
 )(unary)
 functions = strategy(
     """torch.exp torch.exp2 torch.expm1 torch.sin torch.cos torch.tan torch.atan torch.sinh torch.cosh
-    torch.erf torch.erfc torch.square torch.floor torch.ceil torch.round torch.trunc""",
+    torch.special.expit torch.erf torch.erfc torch.square torch.floor torch.ceil torch.round torch.trunc""",
     family="maths",
     nonfinite=True,
 )(unary)
@@ -90,20 +95,29 @@ def arithmetic(b: Builder, op: str) -> Tensor | None:
 @strategy("torch.div", family="arithmetic", weight=2, follows=True)
 def div(b: Builder, op: str) -> Tensor:
     x = b.subject()
-    divisor = b.tensor("other", b.broadcast(x), b.pick(*POSITIVE)) if b.pick(1, 1, 0) else 3
+    divisor = (
+        b.tensor("other", b.broadcast(x), b.pick(*POSITIVE, DIVISORS)) if b.pick(1, 1, 0) else 3
+    )
     return b.call(op, x, divisor, result=x.shape)
 
 
 @strategy(
-    "torch.remainder torch.fmod torch.floor_divide",
+    "torch.remainder torch.fmod torch.floor_divide torch.div",
     family="arithmetic",
     dtypes=NUMBERS,
     backward=False,
 )
 def whole_division(b: Builder, op: str) -> None:
     """Of whole numbers, since the result jumps where a rounded quotient is whole."""
-    x = b.tensor("x", b.shape(), Values("integers", -100, 100))
-    b.call(op, x, b.tensor("other", b.broadcast(x), DIVISORS) if b.flag() else 7, result=x.shape)
+    end = 100 if op == "torch.div" else b.pick(100, 1000)
+    x = b.tensor("x", b.shape(), Values("integers", -end, end))
+    divisor = (
+        b.tensor("other", b.broadcast(x), b.pick(DIVISORS, NEGATIVE_DIVISORS))
+        if b.flag()
+        else b.pick(7, 3)
+    )
+    rounding = b.pick("floor", "trunc") if op == "torch.div" else None
+    b.call(op, x, divisor, rounding_mode=rounding, result=x.shape)
 
 
 @strategy("torch.pow", family="arithmetic")
@@ -137,7 +151,7 @@ bits = strategy(
 def ternary(b: Builder, op: str) -> Tensor:
     x = b.subject()
     second = b.tensor("second", b.broadcast(x))
-    third = b.tensor("third", b.broadcast(x), POSITIVE[0] if op == "torch.addcdiv" else None)
+    third = b.tensor("third", b.broadcast(x), b.pick(*POSITIVE) if op == "torch.addcdiv" else None)
     value = None if op == "torch.lerp" else b.maybe(0.5)
     return b.call(op, x, second, third, value=value, result=x.shape)
 

@@ -1,6 +1,6 @@
 """Tensors that are made on the device."""
 
-from fuzzer import ALL_TYPES, DEVICE, Builder, DType, Tensor, Values, strategy
+from fuzzer import ALL_TYPES, DEVICE, Builder, DType, Tensor, strategy
 
 
 @strategy("torch.zeros torch.ones torch.full", family="factories", dtypes=ALL_TYPES, weight=0.5)
@@ -33,6 +33,9 @@ def eye(b: Builder, op: str) -> Tensor:
 )
 def arange(b: Builder, op: str) -> Tensor:
     count, start, step = b.size("width"), b.pick(0, 5), b.pick(1, 2)
+    if b.pick(False, False, False, True):  # An end that is no whole number.
+        end = b.pick(2, 9, 100)
+        return b.call(op, 0, end + 0.5, 1, dtype=DType(), device=DEVICE, result=(end + 1,))
     return b.call(
         op, start, count * step + start, step, dtype=DType(), device=DEVICE, result=(count,)
     )
@@ -42,26 +45,3 @@ def arange(b: Builder, op: str) -> Tensor:
 def linspace(b: Builder, op: str) -> Tensor:
     count, ends = b.size("width", 0), b.pick((0, 1), (-1, 1), (100, -3))
     return b.call(op, *ends, count, dtype=DType(), device=DEVICE, result=(count,))
-
-
-@strategy("torch.rand torch.randn", family="factories")
-def random(b: Builder, op: str) -> Tensor:
-    shape = b.count("rows", 1), b.size("width", 1024)  # Enough draws to judge by their moments.
-    return b.call(op, shape, dtype=DType(), device=DEVICE, result=shape)
-
-
-@strategy("torch.randint", family="factories", dtypes=("int64", "int32", "uint8", "float32"))
-def randint(b: Builder, op: str) -> None:
-    shape = b.count("rows", 1), b.size("width", 1024)
-    b.call(op, 100, shape, dtype=DType(), device=DEVICE, result=shape)
-
-
-@strategy(
-    "torch.rand_like torch.randn_like torch.bernoulli",
-    family="factories",
-    weight=0.5,
-    backward=False,
-)
-def random_like(b: Builder, op: str) -> Tensor:
-    x = b.tensor("x", (b.count("rows", 1), b.size("width", 1024)), Values(low=0.25, high=0.5))
-    return b.call(op, x, result=x.shape)

@@ -1,6 +1,6 @@
 """Lookups, scatters and masks."""
 
-from fuzzer import ALL_TYPES, NUMBERS, Builder, Tensor, Values, product, smaller, strategy
+from fuzzer import ALL_TYPES, NUMBERS, Builder, Dim, Tensor, Values, product, smaller, strategy
 
 VOCABULARIES = (512, 1000, 30522, 32000, 50257, 128256, 151936)
 
@@ -59,11 +59,115 @@ def index(b: Builder, op: str) -> Tensor:
     return b.call(op, x, indices, result=(count, *x.shape[len(axes) :]))
 
 
+def subscript(b: Builder, x: Tensor, distinct: bool) -> tuple[list[object], list[Dim]]:
+    """What stands between the brackets, and the shape that it selects."""
+    parts: list[object] = []
+    shape: list[Dim] = []
+    kinds = [b.pick("slice", "all", "step", "one", "tail") for _ in x.shape]
+    if b.flag():  # Beside a tensor, an integer would move the result's axes.
+        kinds = [kind.replace("one", "all") for kind in kinds]
+        kinds[b.axis(x)] = "tensor"
+    for kind, size in zip(kinds, x.shape):
+        if kind == "tensor":
+            count = smaller(b.count("indices"), size) if distinct else b.count("indices")
+            parts.append(b.indices("index", (count,), size, distinct_along=0 if distinct else None))
+            shape.append(count)
+        elif kind == "one":
+            parts.append(b.pick(-1, size // 2))
+        else:
+            part, length = {
+                "all": (slice(None), size),
+                "slice": (slice(size // 3, size - size // 4), size - size // 4 - size // 3),
+                "step": (slice(1, None, 2), size // 2),
+                "tail": (slice(-1, None), 1),
+            }[kind]
+            parts.append(part)
+            shape.append(length)
+    return b.pick(parts, [..., *parts]), shape
+
+
+@strategy("Tensor.__getitem__", family="indexing", dtypes=ALL_TYPES)
+def sliced(b: Builder, op: str) -> None:
+    x = b.subject(least=1)
+    if b.pick(False, False, False, True):
+        b.call(op, x, b.mask("mask", x.shape[: b.pick(1, 4)]), scratch=product(x.shape))
+    else:
+        parts, shape = subscript(b, x, distinct=False)
+        b.call(op, x, parts, result=shape)
+
+
+@strategy("Tensor.__setitem__", family="indexing", dtypes=ALL_TYPES, weight=3)
+def assignment(b: Builder, op: str) -> None:
+    """On the device, or from one side to the other."""
+    side = b.pick("device", "down", "device", "up", "number", "mask")
+    x = b.tensor("x", b.shape(least=1), written=True, on_host=side == "down")
+    if side == "mask":
+        b.call(op, x, b.mask("mask", x.shape[: b.pick(1, 4)]), 1, result=x.shape)
+        return
+    if side in ("down", "up"):
+        row = x.shape[0] // 2
+        parts, shape = b.pick(
+            ([row], x.shape[1:]), ([slice(row, None)], x.shape_with(0, x.shape[0] - row))
+        )
+    else:
+        parts, shape = subscript(b, x, distinct=True)
+    source = (
+        1
+        if side == "number"
+        else b.tensor("source", b.pick(shape, shape[-1:]), on_host=side == "up")
+    )
+    b.call(op, x, parts, source, result=x.shape)
+
+
+@strategy("Tensor.put", family="scatter", dtypes=NUMBERS, weight=0.3)
+def put(b: Builder, op: str) -> None:
+    x, adds = b.subject(least=1), b.flag()
+    count = b.count("indices") if adds else smaller(b.count("indices"), product(x.shape))
+    index = b.indices("index", (count,), product(x.shape), distinct_along=None if adds else 0)
+    b.call(op, x, index, b.tensor("source", (count,)), adds, result=x.shape)
+
+
+@strategy(
+    "torch.histc torch.histogram",
+    family="indexing",
+    dtypes=("float32", "float64"),
+    weight=0.3,
+    backward=False,
+)
+def histogram(b: Builder, op: str) -> None:
+    """Of whole numbers, each in the middle of its bin."""
+    bins = b.pick(16, 256, 4096)
+    x = b.tensor("x", b.shape(1, 2), Values("integers", -2, bins + 2))
+    if op == "torch.histc":
+        b.call(op, x, bins, -0.5, bins - 0.5, result=(bins,))
+    else:
+        b.call(op, x, bins, range=(-0.5, bins - 0.5), scratch=bins)
+
+
+@strategy("torch.bincount", family="indexing", dtypes=("int64", "int32"), weight=0.3)
+def bincount(b: Builder, op: str) -> None:
+    bins = b.size("bins")
+    b.call(
+        op,
+        b.tensor("x", (b.count("items", 1),), Values("integers", 0, bins)),
+        minlength=b.maybe(bins + 3),
+        scratch=bins,
+    )
+
+
+@strategy("torch._segment_reduce", family="scatter", weight=0.3)
+def segments(b: Builder, op: str) -> None:
+    count, length, width = b.count("segments", 1), b.pick(1, 3, 40), b.size("width")
+    lengths = b.tensor("lengths", (count,), Values("integers", length, length + 1), "int64")
+    x = b.tensor("x", (count * length, width), Values())
+    b.call(op, x, b.pick("sum", "mean", "max"), lengths=lengths, result=(count, width))
+
+
 @strategy("torch.scatter Tensor.scatter_", family="scatter", dtypes=ALL_TYPES)
 def scatter(b: Builder, op: str) -> Tensor:
     """With distinct indices, because the winner among duplicates is undefined."""
     x, dim = target(b, op)
-    shape = x.shape_with(dim, smaller(b.count("indices", 1), x.shape[dim]))
+    shape = x.shape_with(dim, smaller(b.count("indices"), x.shape[dim]))
     index = b.indices("index", shape, x.shape[dim], distinct_along=dim)
     return b.call(
         op, x, dim, index, b.tensor("source", shape) if b.pick(1, 1, 0) else 1, result=x.shape
@@ -75,7 +179,7 @@ def scatter(b: Builder, op: str) -> Tensor:
 )
 def scatter_add(b: Builder, op: str) -> Tensor:
     x, dim = target(b, op)
-    shape = x.shape_with(dim, b.count("indices", 1))
+    shape = x.shape_with(dim, b.count("indices"))
     args = x, dim, b.indices("index", shape, x.shape[dim]), b.tensor("source", shape)
     if op != "torch.scatter_reduce":
         return b.call(op, *args, result=x.shape)
@@ -85,13 +189,13 @@ def scatter_add(b: Builder, op: str) -> Tensor:
 
 
 @strategy(
-    "torch.index_add Tensor.index_add_ Tensor.index_copy_ Tensor.index_fill_",
+    "torch.index_add Tensor.index_add_ torch.index_copy Tensor.index_copy_ Tensor.index_fill_",
     family="scatter",
     dtypes=NUMBERS,
 )
 def along_index(b: Builder, op: str) -> Tensor:
-    (x, dim), copies = target(b, op), op == "Tensor.index_copy_"
-    count = smaller(b.count("indices", 1), x.shape[dim]) if copies else b.count("indices")
+    (x, dim), copies = target(b, op), "copy" in op
+    count = smaller(b.count("indices"), x.shape[dim]) if copies else b.count("indices")
     index = b.indices("index", (count,), x.shape[dim], distinct_along=0 if copies else None)
     source = 3 if op == "Tensor.index_fill_" else b.tensor("source", x.shape_with(dim, count))
     alpha = b.maybe(2) if "add" in op else None
@@ -110,7 +214,7 @@ def along_index(b: Builder, op: str) -> Tensor:
 @strategy("torch.index_put Tensor.index_put_", family="scatter", dtypes=NUMBERS)
 def index_put(b: Builder, op: str) -> Tensor:
     x, adds = target(b, op)[0], b.flag()
-    count = b.count("indices") if adds else smaller(b.count("indices", 1), x.shape[0])
+    count = b.count("indices") if adds else smaller(b.count("indices"), x.shape[0])
     index = b.indices("index", (count,), x.shape[0], distinct_along=None if adds else 0)
     # By position: triage may drop keywords, and duplicates are defined only when added.
     return b.call(op, x, [index], b.tensor("source", x.shape_with(0, count)), adds, result=x.shape)

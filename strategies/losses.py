@@ -45,3 +45,23 @@ def regression(b: Builder, op: str) -> None:
     kind, result = reduction(b, x.shape)
     beta = b.maybe(0.5) if op == "F.smooth_l1_loss" else None
     b.call(op, x, target, reduction=kind, beta=beta, result=result, scratch=product(x.shape))
+
+
+@strategy("F.ctc_loss", family="losses", dtypes=("float32", "float64"), weight=0.3)
+def ctc(b: Builder, op: str) -> None:
+    batch, classes = b.pick(1, 3), b.size("classes", 2, typical=CLASSES)
+    labels = b.size("labels", 1, 300, seldom_above=16)
+    frames = labels * 2 + b.size("spare_frames", 1, 1500, seldom_above=32)
+    shape = frames, batch, classes
+    scores = b.call("torch.log_softmax", b.tensor("x", shape, Values()), dim=-1, result=shape)
+    targets = b.tensor("targets", (batch, labels), Values("integers", 1, classes), "int64")
+    lengths = [frames] * batch, [labels] * batch
+    b.call(
+        op,
+        scores,
+        targets,
+        *lengths,
+        reduction="none",
+        result=(batch,),
+        scratch=frames * labels * 16,
+    )

@@ -96,7 +96,9 @@ def cosine_similarity(b: Builder, op: str) -> Tensor:
     return b.call(op, x, other, dim=dim, eps=2.0**-6, result=x.shape_with(dim))
 
 
-@strategy("torch.max torch.min torch.median", family="ordering", dtypes=NUMBERS)
+@strategy(
+    "torch.max torch.min torch.median torch.nanmedian torch.mode", family="ordering", dtypes=NUMBERS
+)
 def with_indices(b: Builder, op: str) -> Tensor:
     return reduce(b, op, 1, several=False)
 

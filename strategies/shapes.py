@@ -124,7 +124,7 @@ def diagonal(b: Builder, op: str) -> Tensor:
 
 @strategy("Tensor.unfold", family="views", dtypes=ALL_TYPES, weight=0.4)
 def windows(b: Builder, op: str) -> Tensor:
-    rows, window, step = b.count("rows"), b.size("window", 1, 512), b.pick(1, 2, 160)
+    rows, window, step = b.count("rows"), b.size("window", seldom_above=512), b.pick(1, 2, 160)
     width = larger(b.size("width"), window)
     result = (rows, (width - window) // step + 1, window)
     return b.call(op, b.tensor("x", (rows, width)), -1, window, step, result=result)

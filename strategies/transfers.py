@@ -1,8 +1,26 @@
 """Copies between host and device, casts, and the allocator."""
 
-from fuzzer import ALL_TYPES, DEVICE, FLOATS, HOST, Builder, DType, Tensor, Values, strategy
+from fuzzer import (
+    ALL_TYPES,
+    DEVICE,
+    FLOATS,
+    HOST,
+    Builder,
+    Constant,
+    DType,
+    Tensor,
+    Values,
+    strategy,
+)
 
 SIDES = (256, 1024, 2560, 3840)
+# Each end is a number that bfloat16 holds too, so that no source rounds past it.
+RANGES = {
+    "int64": (-(2**62), 2**62), "int32": (-(2**31), 2**31 - 2**23), "int16": (-(2**15), 2**15 - 2**7),
+    "int8": (-128, 127), "uint8": (0, 255), "bool": (-(2**40), 2**40), "uint16": (0, 2**16 - 2**8),
+    "uint32": (0, 2**32 - 2**24), "float8_e4m3fn": (-448, 448), "float8_e5m2": (-57344, 57344),
+    "complex64": (-3e38, 3e38),
+}  # fmt: skip
 SMALL = Values("integers", 0, 100)  # Every dtype holds these.
 
 
@@ -21,14 +39,34 @@ def download(b: Builder, _: str) -> None:
 
 
 @strategy(
-    "Tensor.to", family="transfers", dtypes=ALL_TYPES, weight=2, backward=False, nonfinite=True
+    "Tensor.to",
+    family="transfers",
+    dtypes=(*ALL_TYPES, "uint16", "uint32", "float8_e4m3fn", "float8_e5m2"),
+    weight=3,
+    backward=False,
+    nonfinite=True,
 )
 def cast(b: Builder, op: str) -> None:
-    target = b.pick(*FLOATS[:3], *ALL_TYPES)
-    # A float that an integer type can't hold has no defined cast.
-    values = None if target in FLOATS else b.pick(SMALL, Values(low=0.0, high=100.0))
-    x = b.tensor("x", b.shape(0), values)
+    """Over all that both types hold. A float beyond an integer type has no defined cast."""
+    target = b.pick(*FLOATS[:3], *FLOATS, *RANGES)
+    low, high = RANGES.get(target, (-3e38, 3e38))
+    x = b.tensor(
+        "x", b.shape(0), b.pick(Values("wide", low, high), None if target in FLOATS else SMALL)
+    )
     b.call(op, x, DType(target), result=x.shape)
+
+
+@strategy("integer_casts", family="transfers", dtypes=ALL_TYPES[4:], backward=False)
+def integer_cast(b: Builder, _: str) -> None:
+    """Between integers, what does not fit wraps around."""
+    x = b.tensor("x", b.shape(0), Values("wide", -(2**63), 2**63 - 1))
+    b.call("Tensor.to", x, DType(b.pick(*ALL_TYPES, "uint16", "uint32")), result=x.shape)
+
+
+@strategy("memory_formats", family="transfers", dtypes=ALL_TYPES, backward=False)
+def memory_format(b: Builder, _: str) -> None:
+    x = b.subject(4, 4)
+    b.call("Tensor.contiguous", x, memory_format=Constant("channels_last"), result=x.shape)
 
 
 @strategy("Tensor.copy_", family="transfers", dtypes=ALL_TYPES, backward=False, nonfinite=True)

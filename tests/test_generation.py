@@ -22,7 +22,7 @@ from fuzzer.program.sizes import Size, shape_of, substitute, value_of
 from fuzzer.program.steps import Action, Call, Input, Program, Ref
 from fuzzer.runtime import recipes
 
-STRATEGIES = catalogue.load()
+STRATEGIES = catalogue.built_in()
 BY_NAME = {one.name: one for one in STRATEGIES if not one.giant}
 FOLLOWERS = [one for one in STRATEGIES if one.follows]
 
@@ -37,8 +37,8 @@ def run_plainly(program):
             tensors[Ref(step.name)] = recipes.exact(made)
         elif isinstance(step, Call):
             binding = calls.Binding.of(step, program, tensors, calls.HOST, widen=True)
-            result = tensors[Ref(step.name)] = binding.run(step, calls.resolve(step.op))[0]
-            if step.op not in ("torch.masked_select", "torch.nonzero"):
+            result = tensors[Ref(step.name)] = binding.run(calls.function_of(step))[0]
+            if step.shape is not None and step.op not in ("torch.masked_select", "torch.nonzero"):
                 assert result.shape == shape_of(step.shape, program.sizes), program
 
 

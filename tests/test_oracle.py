@@ -449,7 +449,7 @@ def test_a_seed_need_not_repeat_on_a_device_that_torch_does_not_seed():
 def test_a_slice_of_the_kill_benchmark():
     benchmark = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks/oracle_kills.py"))
     ops = "F.linear F.gelu F.conv1d torch.log_softmax F.rms_norm torch.index_add F.mse_loss torch.amax"
-    chosen = [one for one in catalogue.load() if one.op in ops.split() and not one.giant]
+    chosen = [one for one in catalogue.built_in() if one.op in ops.split() and not one.giant]
     total, survivors = benchmark["measure"](chosen, seed=0, sizes=["small"])
 
     assert total > 250

@@ -39,7 +39,7 @@ from fuzzer.worker.execute import Execution
 from fuzzer.worker.transfers import Transfers
 from fuzzer.worker.watch import Watch
 
-STRATEGIES = [one for one in catalogue.load() if not one.giant]
+STRATEGIES = [one for one in catalogue.built_in() if not one.giant]
 FOLLOWERS = [one for one in STRATEGIES if one.follows]
 seeded = settings(max_examples=150, deadline=None, database=None, derandomize=True)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

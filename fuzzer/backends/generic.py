@@ -21,6 +21,8 @@ BACKEND = Backend(
             "No viable backend",
             "is not currently implemented for",
             "not supported",
+            "only support",
+            "Unsupported dtype",
             "doesn't support",
             "does not support",
             "unsupported autocast device_type",

@@ -45,7 +45,7 @@ def _examine(pool: Pool) -> int:
         runner.ready()
         _describe(pool, time.monotonic() - started)
         print(f"\n{'':30}" + "".join(f"{dtype:14}" for dtype in FLOAT_TYPES).rstrip())
-        strategies = {one.op: one for one in catalogue.load() if not one.giant}
+        strategies = {one.op: one for one in catalogue.built_in() if not one.giant}
         with pool.launcher.stopping_after(max(_SECONDS - (time.monotonic() - started), 10)):
             for strategy in map(strategies.__getitem__, _OPS):
                 template, cells = draw_templates(sequences(strategy, ()), 1, 0)[0], []

@@ -26,6 +26,7 @@ def summary(finding: Summary) -> dict[str, object]:
         "status": finding.status,
         "title": finding.title,
         "imprecise": finding.imprecise,
+        "upstream": finding.upstream,
         "rule": (finding.rule and finding.rule.text) or None,
         "workaround": str(finding.workaround) if finding.workaround else None,
         "count": finding.count,
@@ -45,6 +46,7 @@ def lines(findings: Sequence[Summary]) -> list[str]:
     for finding in findings:
         marks: list[str] = [finding.status] * (finding.status != "confirmed")
         marks += ["fixed"] if finding.fixed_on else ["returned"] * finding.returned
+        marks += ["torch's own"] * finding.upstream
         marks += ["took the device down"] * bool(finding.takedowns)
         marks += [f"its script {finding.script}"] * (finding.script not in ("", "fails"))
         note = "".join(f"[{mark}] " for mark in marks)

@@ -100,7 +100,7 @@ def _progress() -> Iterator[Callable[[Run], object]]:
 
 
 def _should_fail(findings: Findings, settings: Settings) -> bool:
-    faults = [finding for finding in findings.seen() if not finding.imprecise]
+    faults = [finding for finding in findings.seen() if not finding.is_apart]
     if settings.baseline:
         return any(map(findings.is_news, faults)) or bool(findings.unfinished())
     return settings.fail_on_finding and bool(faults or findings.unfinished())

@@ -47,13 +47,13 @@ def _new(options: argparse.Namespace) -> int:
     if path.exists():
         raise UsageError(f"{path} exists already")
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
-    from fuzzer.generate import learn, write
+    from fuzzer.generate import examples, learn, write
 
     if "(" in options.like and not Path(options.like[:200]).exists():
-        example = learn.from_expression(options.like)
+        example = examples.from_expression(options.like)
     else:
         case = read_finding(corpus_from(options).find(options.like)).case
-        example = learn.from_program(case.program, case.failure.step)
+        example = examples.from_program(case.program, case.failure.step)
     source = write.source(name, learn.learn(example))
     try:
         path.parent.mkdir(exist_ok=True)

@@ -62,7 +62,7 @@ def _ops_left_out(run: Run) -> Iterator[str]:
 
 
 def _groups(findings: Findings) -> dict[str, list[Finding]]:
-    seen = [finding for finding in findings.seen() if not finding.imprecise]
+    seen = [finding for finding in findings.seen() if not finding.is_apart]
     struck = {finding.id for finding in findings.seen()}
     unsure = findings.all("unconfirmed", "pending", "suspected freeze")
     others = [one for one in findings.all("confirmed") if one.id not in struck]
@@ -71,7 +71,10 @@ def _groups(findings: Findings) -> dict[str, list[Finding]]:
         "New or returned": [one for one in seen if findings.is_news(one)],
         "Still there": [one for one in seen if not findings.is_news(one)],
         "Fixed": [one for one in passed if one.fixed_on and one.id not in findings.was_fixed],
-        "Not confirmed": [one for one in unsure if not one.imprecise],
+        "Not confirmed": [one for one in unsure if not one.is_apart],
+        "Torch's own bugs, as the CPU does the same": [
+            one for one in (*findings.seen(), *unsure) if one.upstream
+        ],
         "Imprecise, but not wrong": [one for one in (*findings.seen(), *unsure) if one.imprecise],
         "Passing here, but not where they were found": [one for one in passed if not one.fixed_on],
         "Not checked in this run": [

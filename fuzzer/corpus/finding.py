@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fuzzer.ops.custom import import_lines
 from fuzzer.program.cases import Case, Site
 from fuzzer.program.codec import pack
-from fuzzer.program.outcomes import Failure, SavedTensor
+from fuzzer.program.outcomes import REGIONS, Failure, SavedTensor
 from fuzzer.program.rules import Point, Rule
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import short_name
@@ -60,7 +60,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     status: Status
     title: str
     device: str
-    imprecise: bool = False  # It is kept apart from the faults, and fails no CI.
+    imprecise: bool = False
+    upstream: bool = False  # The CPU fails in just the same way, so the bug is torch's own.
     count: int = 1
     first_seen: str
     last_seen: str
@@ -83,6 +84,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     @property
     def key(self) -> Key:
         return Key(self.status == "confirmed", self.id)
+
+    @property
+    def is_apart(self) -> bool:
+        """It is no fault of this stack, so it fails no CI."""
+        return self.imprecise or self.upstream
 
     @property
     def headline(self) -> str:
@@ -119,8 +125,10 @@ def subject(failure: Failure) -> str:
 
 
 def title(failure: Failure) -> str:
-    symptom = _SYMPTOMS.get(failure.way()) or _SYMPTOMS.get(failure.symptom) or failure.way()
-    return f"{subject(failure)}: {failure.cause or symptom}"
+    way = failure.symptom_in_full()
+    symptom = _SYMPTOMS.get(way) or _SYMPTOMS.get(failure.symptom) or way
+    where = f" {REGIONS[failure.region]}" if failure.region else ""
+    return f"{subject(failure)}{where}: {failure.cause or symptom}"
 
 
 def new_finding(status: Status, case: Case) -> Finding:

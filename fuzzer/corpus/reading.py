@@ -22,7 +22,7 @@ from fuzzer.program.rules import Point
 
 CASE, FINDING, ORIGINAL = "case.msgpack", "finding.json", "original.msgpack"
 POINTS, TENSORS = "points.msgpack", "tensors.json"
-UNCONFIRMED, IMPRECISE = "unconfirmed", "imprecise"  # Folders in a corpus.
+UNCONFIRMED, IMPRECISE, UPSTREAM = "unconfirmed", "imprecise", "upstream"  # Folders in a corpus.
 CASE_FORMAT = "fuzzer case"
 
 
@@ -96,7 +96,8 @@ def read_summary(folder: Path) -> Summary:
     if folder.parent.name == UNCONFIRMED:
         status = "unconfirmed" if status == "confirmed" else status
     elif status != "suspected freeze":
-        status, summary = "confirmed", replace(summary, imprecise=folder.parent.name == IMPRECISE)
+        status, home = "confirmed", folder.parent.name
+        summary = replace(summary, imprecise=home == IMPRECISE, upstream=home == UPSTREAM)
     return replace(summary, id=folder.name, status=status)
 
 

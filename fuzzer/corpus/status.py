@@ -41,7 +41,10 @@ class Tally(Struct):
             self.steps[outcome.verdict] = self.steps.get(outcome.verdict, 0) + 1
         if outcome.reason and outcome.verdict != "avoided":
             reason = f"{outcome.verdict}: {outcome.reason}"[:160]
-            if reason in self.skips or len(self.skips) < _MOST_REASONS:
+            most = _MOST_REASONS * (
+                2 if outcome.verdict == "fuzzer error" else 1
+            )  # These must show.
+            if reason in self.skips or len(self.skips) < most:
                 self.skips[reason] = self.skips.get(reason, 0) + 1
 
     @property

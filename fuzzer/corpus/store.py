@@ -25,6 +25,7 @@ from fuzzer.corpus.reading import (
     POINTS,
     TENSORS,
     UNCONFIRMED,
+    UPSTREAM,
     read_finding,
     read_summary,
 )
@@ -33,6 +34,7 @@ from fuzzer.program.cases import Case
 from fuzzer.program.codec import pack
 
 _Read = TypeVar("_Read")
+_SUBFOLDERS = (UPSTREAM, IMPRECISE, UNCONFIRMED)
 OnDamage = Callable[[UsageError], object]
 
 
@@ -40,7 +42,6 @@ class Corpus:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.state = root / ".state"
-        self._apart, self._imprecise = root / UNCONFIRMED, root / IMPRECISE
         self._drafts = self.state / "drafts"
 
     def require(self) -> "Corpus":
@@ -52,7 +53,7 @@ class Corpus:
         """Confirmed findings come first."""
         return [
             folder
-            for parent in (self.root, self._imprecise, self._apart)
+            for parent in (self.root, *(self.root / name for name in _SUBFOLDERS))
             if parent.is_dir()
             for folder in sorted(parent.iterdir())
             if (folder / FINDING).exists() or (folder / CASE).exists()
@@ -74,8 +75,9 @@ class Corpus:
 
     def folder(self, finding: Summary) -> Path:
         if finding.status != "confirmed":
-            return self._apart / finding.id
-        return (self._imprecise if finding.imprecise else self.root) / finding.id
+            return self.root / UNCONFIRMED / finding.id
+        home = IMPRECISE if finding.imprecise else UPSTREAM if finding.upstream else ""
+        return self.root / home / finding.id
 
     def find(self, name: str) -> Path:
         """A finding's folder, from its path, its id or the start of either."""
@@ -100,7 +102,7 @@ class Corpus:
     @staticmethod
     def holding(folder: Path) -> "Corpus":
         parent = folder.absolute().parent
-        return Corpus(parent.parent if parent.name in (UNCONFIRMED, IMPRECISE) else parent)
+        return Corpus(parent.parent if parent.name in _SUBFOLDERS else parent)
 
     def check_writable(self) -> None:
         """Without creating anything."""

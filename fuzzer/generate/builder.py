@@ -1,27 +1,33 @@
 """What a strategy writes to: it names sizes, tensors and calls, and leaves the numbers to us."""
 
 import functools
+import itertools
 import keyword
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from fuzzer.ops import forms
 from fuzzer.ops.table import OPS, is_custom, may_run
+from fuzzer.program import edits
 from fuzzer.program.cost import Meter
 from fuzzer.program.sizes import Dim, Shape, Size, names_in
 from fuzzer.program.steps import (
     Action,
+    Attention,
     Call,
+    Constant,
     DType,
     Input,
     Loop,
     Place,
     Program,
     Ref,
+    Slice,
     Step,
     TypeName,
     Values,
@@ -51,13 +57,21 @@ class Tensor:
         return (*self.shape[:axis], *dims, *self.shape[axis + 1 :])
 
 
+class Habit(NamedTuple):
+    """What a size is like in real programs. None of it limits what is valid."""
+
+    typical: Sequence[int] = _WIDTHS
+    seldom_above: int = _UNLIMITED
+    multiple: int = 1
+
+
 @dataclass
 class Template:
     """A program with every size at its least, and what may be varied in it."""
 
     program: Program
     dtypes: Sequence[TypeName]
-    typical: dict[str, Sequence[int]]
+    habits: dict[str, Habit]
     differentiable: set[str]  # Names of calls.
     nonfinite: bool
 
@@ -73,9 +87,10 @@ class Builder:
         self._draw = draw
         self._steps: list[Step] = []
         self._limits: dict[str, tuple[int, int]] = {}
-        self._typical: dict[str, Sequence[int]] = {}
+        self._habits: dict[str, Habit] = {}
         self._differentiable: set[str] = set()
         self._local_sizes: dict[str, str] = {}
+        self._names: dict[str, int] = {}  # Those taken, with how often each was asked for.
         self._previous: Tensor | None = None
         self._picks: list[int] = []
         self._repeated_picks: list[int | None] = []
@@ -107,16 +122,28 @@ class Builder:
     # Sizes
 
     def size(
-        self, name: str, low: int = 1, high: int = _UNLIMITED, typical: Sequence[int] = _WIDTHS
+        self,
+        name: str,
+        low: int = 1,
+        high: int = _UNLIMITED,
+        typical: Sequence[int] = _WIDTHS,
+        *,
+        seldom_above: int = _UNLIMITED,
+        multiple: int = 1,
     ) -> Size:
-        """A named size. `typical` lists the values that it has in real models."""
+        """A named size.
+
+        typical: the values that it has in real models.
+        seldom_above: it is larger only in cases whose other sizes are all tiny.
+        multiple: it is usually a multiple of this.
+        """
         _check_name(name)
         if name not in self._local_sizes:
             self._local_sizes[name] = self._fresh(name)
         unique = self._local_sizes[name]
         old_low, old_high = self._limits.get(unique, (low, high))
         self._limits[unique] = max(low, old_low), max(low, old_low, min(high, old_high))
-        self._typical[unique] = typical
+        self._habits[unique] = Habit(typical, seldom_above, multiple)
         return Size(unique)
 
     def count(self, name: str, low: int = 0) -> Size:
@@ -144,7 +171,8 @@ class Builder:
     ) -> Tensor:
         """A new input. Give `values` only if the op has a domain; otherwise they vary.
 
-        The options are `written`, `differentiable`, `on_host`, `pinned` and `non_blocking`.
+        The options are `written`, `differentiable`, `on_host`, `pinned`, `non_blocking` and
+        `fixed_layout`.
         """
         _check_name(name)
         if not all(isinstance(dim, int | Size) for dim in shape):
@@ -196,8 +224,9 @@ class Builder:
         return self.tensor(name, shape, values, dtype, written=True)  # Expanding would repeat them.
 
     def mask(self, name: str, shape: Sequence[Dim], additive: bool = False) -> Tensor:
-        """Booleans, or 0 and -inf. The first of each row is kept."""
-        values = Values("keep_mask", -1.0, self.pick(1.0, 3.0, 0.25))
+        """Booleans, or 0 and either -inf or the lowest number. The first of each row is kept."""
+        kind = self.pick(*("keep_mask", "lowest_mask")[: 1 + additive])
+        values = Values(kind, -1.0, self.pick(1.0, 3.0, 0.25))
         return self.tensor(name, shape, values, None if additive else "bool", differentiable=False)
 
     def broadcast(self, x: Tensor) -> Shape:
@@ -218,7 +247,8 @@ class Builder:
         work: Dim = 0,
         scratch: Dim = 0,
         tiles: Dim = 0,
-        backend: Literal["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"] | None = None,
+        backend: Attention | None = None,
+        in_place: bool = False,
         **kwargs: object,
     ) -> Tensor:
         """Run an op.
@@ -229,12 +259,12 @@ class Builder:
         if not may_run(op):
             raise ValueError(f"unknown op {op!r}")
         named = {key: _argument(value) for key, value in kwargs.items() if value is not None}
-        step = Call(self._fresh("y"), op, tuple(map(_argument, args)), named)
+        step = Call(self._fresh("y"), op, tuple(map(_argument, args)), named, in_place=in_place)
         step = replace(step, shape=None if result is None else tuple(result))
         self._steps.append(
             replace(step, work=work, scratch=scratch, tiles=tiles, attention=backend)
         )
-        written = [step.args[place] for place in OPS[op].writes if place < len(step.args)]
+        written = forms.written(step)
         self._steps = [
             replace(one, written=True)
             if isinstance(one, Input) and Ref(one.name) in written
@@ -274,13 +304,24 @@ class Builder:
     def _template(self, nonfinite: bool, dtypes: Sequence[TypeName]) -> Template:
         sizes = {name: max(low, 1) for name, (low, _) in self._limits.items()}
         limits = {name: pair for name, pair in self._limits.items() if pair != (1, _UNLIMITED)}
-        program = Program(tuple(self._steps), sizes, limits)
-        return Template(program, dtypes, self._typical, self._differentiable, nonfinite)
+        program = edits.with_steps(Program((), sizes, limits), self._steps)
+        return Template(
+            program,
+            dtypes,
+            {name: self._habits[name] for name in program.sizes},
+            self._differentiable,
+            nonfinite,
+        )
 
     def _fresh(self, name: str) -> str:
-        taken = {step.name for step in self._steps} | self._limits.keys()
-        candidates = (f"{name}{number}" for number in range(2, len(taken) + 3))
-        return name if name not in taken else next(n for n in candidates if n not in taken)
+        numbered = (
+            f"{name}{number}" for number in itertools.count(max(self._names.get(name, 0), 2))
+        )
+        fresh = (
+            name if name not in self._names else next(n for n in numbered if n not in self._names)
+        )
+        self._names |= {fresh: 0, name: self._names.get(name, 0) + 1}
+        return fresh
 
 
 def _check_name(name: str) -> None:
@@ -291,6 +332,12 @@ def _check_name(name: str) -> None:
 def _argument(value: object) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_argument, value))
-    if not isinstance(value, Tensor | Size | DType | Place | bool | int | float | str | None):
+    if isinstance(value, slice):
+        return Slice(value.start, value.stop, value.step)
+    if value is ...:
+        return Constant("Ellipsis")
+    if not isinstance(
+        value, Tensor | Size | DType | Place | Slice | Constant | bool | int | float | str | None
+    ):
         raise TypeError(f"a call can't take {value!r}; use b.tensor(), DType() or DEVICE")
     return value.ref if isinstance(value, Tensor) else value

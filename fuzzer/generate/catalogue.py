@@ -1,6 +1,7 @@
 """Loads strategy files, and picks strategies by the names that people use."""
 
 import difflib
+import functools
 import re
 import traceback
 from collections.abc import Sequence
@@ -8,14 +9,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from fuzzer.errors import UsageError
-from fuzzer.generate.strategy import Declared, Strategy
+from fuzzer.generate import lessons, regions
+from fuzzer.generate.strategy import ALL_TYPES, FLOATS, NUMBERS, Declared, Strategy
 from fuzzer.ops.custom import files_at, run_file
+from fuzzer.ops.table import OPS
+from fuzzer.program.steps import short_name
 from fuzzer.resources import bundled
 
 _OWN_WEIGHT = 20
+LESSONS = bundled("strategies") / "learned.json"
 
 
-def load(paths: Sequence[str | Path] = (bundled("strategies"),)) -> list[Strategy]:
+@functools.cache
+def built_in() -> list[Strategy]:
+    written = list(map(_in_every_dtype, load([bundled("strategies")])))
+    return [*written, *lessons.load(LESSONS), *regions.strategies_over(written)]
+
+
+def _in_every_dtype(one: Strategy) -> Strategy:
+    """Unless it has picked its dtypes one by one."""
+    if one.op not in OPS or one.dtypes not in (FLOATS, NUMBERS, ALL_TYPES) or OPS[one.op].random:
+        return one
+    return replace(one, dtypes=tuple(dict.fromkeys(one.dtypes + OPS[one.op].dtypes)))
+
+
+def load(paths: Sequence[str | Path]) -> list[Strategy]:
     found: list[Strategy] = []
     for file in files_at(paths):
         try:
@@ -36,7 +54,7 @@ def chosen(
     if paths and not own:
         raise UsageError(f"no @strategy is declared in {', '.join(paths)}")
     return select(
-        [*load(), *(replace(one, weight=one.weight * _OWN_WEIGHT) for one in own)], only, skip
+        [*built_in(), *(replace(one, weight=one.weight * _OWN_WEIGHT) for one in own)], only, skip
     )
 
 
@@ -50,7 +68,7 @@ def blame(error: BaseException, file: Path) -> str:
 
 def plain_name(name: str) -> str:
     """`F.softmax`, `aten::_softmax` and `nn.Softmax` are all `softmax`."""
-    last = re.split(r"\.|::", name.strip().removesuffix(".default"))[-1]
+    last = short_name(name.strip().removesuffix(".default").replace("::", "."))
     plain = last.lower().removeprefix("native_").replace("_", "") + "_" * last.endswith("_")
     return {"sdpa": "scaleddotproductattention", "convolution": "conv"}.get(plain, plain)
 
@@ -72,6 +90,10 @@ def _matching(strategies: Sequence[Strategy], names: Sequence[str]) -> set[Strat
             by_name.setdefault(plain_name(name), set()).add(one)
     matching: set[Strategy] = set()
     for name in names:
+        if plain_name(name) not in by_name:  # Any op runs in place too, if it can.
+            name = next(
+                (n for n in (name.removesuffix("_"), f"{name}_") if plain_name(n) in by_name), name
+            )
         if plain_name(name) not in by_name:
             known = {word for one in strategies for word in (one.name, one.family)}
             near = difflib.get_close_matches(re.split(r"\.|::", name)[-1].lower(), known, 3)

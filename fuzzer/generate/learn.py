@@ -1,32 +1,62 @@
 """Learns from one example call, by trial on the CPU, which sizes are free, tied or multiples."""
 
+import contextlib
+import functools
 import itertools
 import math
 import random
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from fuzzer.errors import UsageError
-from fuzzer.generate.capture import capture
-from fuzzer.ops import calls
+from fuzzer.generate.lessons import Lesson
+from fuzzer.ops import calls, forms
+from fuzzer.ops.table import OPS
+from fuzzer.program import edits
 from fuzzer.program.layouts import PLAIN
-from fuzzer.program.recorded import Operand, RecordedCall
-from fuzzer.program.sizes import shape_of
-from fuzzer.program.steps import FLOAT_TYPES, Arg, Backward, Call, Input, Program, Ref, Values
+from fuzzer.program.recorded import RecordedCall
+from fuzzer.program.sizes import Dim, Shape, Size, product, smaller, value_of
+from fuzzer.program.steps import (
+    INEXACT_TYPES,
+    INTEGER_TYPES,
+    Arg,
+    Backward,
+    Call,
+    DType,
+    Input,
+    Program,
+    Ref,
+    Step,
+    TypeName,
+    Values,
+)
+from fuzzer.runtime.kernels import Interceptor
 
 # Where a number stands: an operand's axis, or a place among the arguments.
 Slot = tuple[str | int, int | None]
 _NAMES = ("width", "rows", "batch", "depth", "outer")
+_ANYTHING = Values(low=-50.0, high=50.0)
+_DOMAINS = (
+    Values(low=0.125, high=4.0),
+    Values(low=-0.9375, high=0.9375),
+    Values(low=0.0625, high=0.9375),
+    Values(low=2.25, high=6.0),
+)
+_PRIMES = (11, 17, 7, 13, 5, 19, 3, 23)
+_LEAST_DRAWS = 1024  # To judge a random op by.
+_ELEMENTS_PER_RESULT = 1024  # What one more result costs, however small it is.
+_MOST_ELEMENTS = 2**22
 
 
 @dataclass
-class Group:
+class _Group:
     """Numbers that must change together."""
 
     slots: list[Slot]
@@ -36,70 +66,21 @@ class Group:
     name: str = ""
 
 
-@dataclass
-class Lesson:
-    call: RecordedCall
-    groups: list[Group] = field(default_factory=list)
-    own_values: set[int] = field(default_factory=set)  # Operands that need the example's range.
-    # A factor, and sizes.
-    result: tuple[float, list[Group]] = field(default_factory=lambda: (1, []))
-    backward: bool = False
-
-
-def from_expression(text: str) -> RecordedCall:
-    seen: list[tuple[Any, Any, dict[str, Any]]] = []
-
-    class Last(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            seen.append((func, args, kwargs or {}))
-            return func(*args, **(kwargs or {}))
-
-    try:
-        with Last():  # The user's own words, typed on their own command line.
-            eval(text.strip(), {"torch": torch, "F": torch.nn.functional, "nn": torch.nn})
-    except Exception as error:
-        raise UsageError(f"the example does not run: {type(error).__name__}: {error}") from None
-    if not seen:
-        raise UsageError("the example calls no torch op")
-    call = capture(*seen[-1], mixed_devices=False)
-    if call.uncovered or not call.operands:
-        reason = call.uncovered or "it takes no tensor"
-        raise UsageError(
-            f"cannot learn {call.op}: {reason}. docs/aiming.md shows how to wrap it with `kernel`"
-        )
-    return call
-
-
-def from_program(program: Program, step: str) -> RecordedCall:
-    call = next((call for call in program.calls() if call.name == step), None)
-    if call is None:
-        raise UsageError("that finding is not in a call of an op")
-    operands = {}
-    for ref in call.operands():
-        source = program.step(ref.name)
-        assert isinstance(source, Input | Call)
-        recipe = source if isinstance(source, Input) else Input(ref.name, source.shape or ())
-        shape, dtype = (
-            shape_of(recipe.shape, program.sizes),
-            getattr(torch, recipe.dtype or program.dtype),
-        )
-        operands[ref] = calls.make(recipe.values, PLAIN, shape, dtype, program.sizes)
-    binding = calls.Binding.of(call, program, operands, calls.HOST, widen=False)
-    recorded = capture(calls.resolve(call.op), binding.args, binding.kwargs, mixed_devices=False)
-    if recorded.uncovered:
-        raise UsageError(f"cannot learn {call.op}: {recorded.uncovered}")
-    return recorded
-
-
 def learn(call: RecordedCall) -> Lesson:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return _Learner(call).learn()
 
 
-def numbers(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
+def main_dtype(call: RecordedCall) -> TypeName:
+    dtypes = [one.dtype for one in call.operands]
+    asked = [arg.name for arg in call.kwargs.values() if isinstance(arg, DType) and arg.name]
+    return next(
+        (dtype for dtype in dtypes if dtype in INEXACT_TYPES), [*dtypes, *asked, "float32"][0]
+    )
+
+
+def _numbers(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
     for place, operand in enumerate(call.operands):
         yield from (
             ((f"t{place}", axis), n) for axis, n in reversed(list(enumerate(operand.shape)))
@@ -110,7 +91,7 @@ def numbers(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
         yield from (((key, index), item) for index, item in items if type(item) is int and item > 1)
 
 
-def filled(call: RecordedCall, given: dict[Slot, Any]) -> RecordedCall:
+def _filled(call: RecordedCall, given: dict[Slot, Any]) -> RecordedCall:
     def fill(key: str | int, arg: Any) -> Any:
         if isinstance(arg, tuple):
             return tuple(given.get((key, index), item) for index, item in enumerate(arg))
@@ -126,136 +107,326 @@ def filled(call: RecordedCall, given: dict[Slot, Any]) -> RecordedCall:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def _made(values: Values, shape: tuple[int, ...], dtype: str) -> Tensor:
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise MemoryError
+    wide = "complex128" if "complex" in dtype else "float64" if "float" in dtype else dtype
+    return calls.make(values, PLAIN, shape, getattr(torch, wide), {})
+
+
+@contextlib.contextmanager
+def _unwritten_as_nan() -> Iterator[None]:
+    """Some kernels leave the result of an empty operand as they found it."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+class _Probe(Interceptor):
+    """What a call's kernels make."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest, self.depends_on_values = 1, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.depends_on_values |= (
+            torch.Tag.dynamic_output_shape in func.tags and "index" not in func.name()
+        )
+        made = (one.numel() for one in tree_flatten(result)[0] if isinstance(one, Tensor))
+        self.largest = max([self.largest, *made])
+        return result
+
+
 class _Learner:
     def __init__(self, call: RecordedCall) -> None:
-        self._call, self._lesson = call, Lesson(call)
-        self._lesson.own_values = set(range(len(call.operands)))
+        self._call, self._example = call, dict(_numbers(call))
+        self._groups: list[_Group] = []
+        self._values = [one.values for one in call.operands]
+        self._floats = [n for n, one in enumerate(call.operands) if one.dtype in INEXACT_TYPES]
+        self._hinted = {
+            int(ref.name[1:])
+            for place in OPS[call.op].domains
+            for ref in forms.refs_in(call.args[place : place + 1])
+        }
 
     def learn(self) -> Lesson:
-        lesson = self._lesson
-        if self._try({}) is None:
-            raise UsageError(f"{self._call.op} refuses random values in the example's range")
-        for place, operand in enumerate(self._call.operands):
-            if operand.dtype in FLOAT_TYPES:
-                lesson.own_values.remove(place)
-                larger = {
-                    slot: n * 3 for slot, n in numbers(self._call) if isinstance(slot[0], str)
-                }
-                results = [
-                    found for found in (self._try({}), self._try(larger)) if found is not None
-                ]
-                if not results or not all(found.isfinite().all() for found in results):
-                    lesson.own_values.add(place)
+        self._find_domains()
+        indices = self._blank_indices()
         self._find_groups()
+        for place in indices:
+            self._find_bound(place)
         self._find_least()
-        self._estimate_result()
-        lesson.backward = self._try({}, backward=True) is not None
-        return lesson
+        if OPS[self._call.op].random and self._groups:
+            first = self._groups[0]
+            first.least = max(first.least, _LEAST_DRAWS // first.multiple)
+        return Lesson(self._program(), self._try({}, backward=True) is not None)
 
-    def _try(self, given: dict[Slot, int], backward: bool = False) -> torch.Tensor | None:
-        """The first result, or None if torch refuses."""
-        recorded = filled(self._call, given)
+    def _try(
+        self, given: dict[Slot, int], backward: bool = False, probe: _Probe | None = None
+    ) -> list[Tensor] | None:
+        """The results, or None if torch refuses."""
+        recorded = _filled(self._call, given)
+        counts = {g.name: given.get(g.slots[0], g.example) // g.multiple for g in self._groups}
+        leaves = tuple(Ref(f"t{n}") for n in self._floats)
+        call = Call(
+            "y",
+            recorded.op,
+            recorded.args,
+            recorded.kwargs,
+            backward=Backward(leaves) if backward else None,
+        )
         try:
-            operands = {
-                Ref(f"t{n}"): self._tensor(n, one) for n, one in enumerate(recorded.operands)
-            }
-            leaves = tuple(ref for ref, tensor in operands.items() if tensor.is_floating_point())
-            call = Call(
-                "y",
-                recorded.op,
-                recorded.args,
-                recorded.kwargs,
-                backward=Backward(leaves) if backward else None,
-            )
+            operands = {}
+            for place, (one, values) in enumerate(zip(recorded.operands, self._values)):
+                high = (
+                    value_of(values.high, counts) if isinstance(values.high, Size) else values.high
+                )
+                operands[Ref(f"t{place}")] = _made(
+                    replace(values, high=high, seed=place), one.shape, one.dtype
+                ).clone()
             bound = calls.with_leaves(call, operands)
-            result = calls.Binding.of(call, Program(), bound, calls.HOST, True).run(
-                call, calls.resolve(call.op)
-            )[0]
+            with probe or contextlib.nullcontext():
+                results = calls.Binding.of(call, Program(), bound, calls.HOST, True).run(
+                    calls.resolve(call.op)
+                )
             if backward:
-                calls.gradients(call, bound, result, torch.ones_like(result))
+                calls.gradients(call, bound, results[0], torch.ones_like(results[0]))
         except Exception:
             return None
-        return result.detach() if result.numel() else None
+        return results
 
-    def _tensor(self, place: int, operand: Operand) -> torch.Tensor:
-        values = (
-            operand.values if place in self._lesson.own_values else Values(low=-50.0, high=50.0)
-        )
-        dtype = torch.float64 if operand.dtype in FLOAT_TYPES else getattr(torch, operand.dtype)
-        return calls.make(replace(values, seed=place), PLAIN, operand.shape, dtype, {})
+    def _is_finite(self) -> bool:
+        larger = {slot: n * 3 for slot, n in self._example.items() if self._is_axis(slot)}
+        usual, large = self._try({}), self._try(larger) or []
+        return usual is not None and all(t.isfinite().all() for t in (*usual[:1], *large[:1]))
+
+    def _is_axis(self, slot: Slot) -> bool:
+        return isinstance(slot[0], str) and slot[0] not in self._call.kwargs
+
+    def _find_domains(self) -> None:
+        """Each operand gets the widest range that keeps the result finite."""
+        places = [place for place in self._floats if place not in self._hinted]
+        example = list(self._values)
+        for start in None, *_DOMAINS:
+            self._values = [start or one if n in places else one for n, one in enumerate(example)]
+            if self._is_finite():
+                break
+        else:  # It gives NaN or infinity by design.
+            self._values = [Values() if n in places else one for n, one in enumerate(example)]
+            if self._try({}) is None:
+                raise UsageError(f"{self._call.op} refuses random values in the example's range")
+            return
+        for place in places:
+            known = self._values[place]
+            for values in _ANYTHING, *_DOMAINS, known:
+                self._values[place] = values
+                if self._is_finite():
+                    break
+
+    def _blank_indices(self) -> list[int]:
+        """Zeros are valid at any size. Returns the places of the operands that are indices."""
+        found = []
+        for place, operand in enumerate(self._call.operands):
+            if operand.dtype in INTEGER_TYPES and place not in self._hinted:
+                original, self._values[place] = self._values[place], Values("integers", 0, 10**4)
+                if self._try({}) is None:
+                    self._values[place] = Values("integers", 0, 1)
+                    if self._try({}) is not None:
+                        found.append(place)
+                        continue
+                self._values[place] = original
+        return found
+
+    def _find_bound(self, place: int) -> None:
+        sizes = [Size(group.name) * group.multiple for group in self._groups]
+        lengths = {n for one in self._call.operands for n in one.shape}
+        bounds: list[Dim] = [*sizes, *sorted(lengths, reverse=True), 1]
+        for bound in bounds:
+            self._values[place] = Values("integers", 0, bound)
+            if self._hold_together():
+                return
 
     def _find_groups(self) -> None:
-        example = dict(numbers(self._call))
-        axes = [
-            slot
-            for slot in example
-            if isinstance(slot[0], str) and slot[0] not in self._call.kwargs
-        ]
-        taken: set[Slot] = set()
-        for slot in axes:
+        example, taken = self._example, set[Slot]()
+        for slot in sorted(example, key=lambda slot: example[slot] == 1 or not self._is_axis(slot)):
             size = example[slot]
             equals = [
                 other
                 for other in example
                 if other != slot and example[other] == size and other not in taken
             ]
-            # Operands that merely broadcast are better left at 1.
             partners = (
                 c
-                for count in range(min(len(equals), 5) + 1)
+                for count in range(min(len(equals), 6) + 1)
                 for c in itertools.combinations(equals, count)
             )
-            for others in itertools.islice(partners, 300) if slot not in taken else ():
-                group = Group([slot, *others], size)
+            for others in (
+                itertools.islice(partners, 300 if size > 1 else 20) if slot not in taken else ()
+            ):
+                group = _Group([slot, *others], size)
                 if multiple := self._multiple(group):
                     group.multiple = multiple
-                    self._lesson.groups.append(group)
+                    self._groups.append(group)
                     taken.update(group.slots)
                     break
         spare = (f"size{n}" for n in itertools.count(len(_NAMES) + 1))
-        for group, name in zip(self._lesson.groups, itertools.chain(_NAMES, spare)):
+        for group, name in zip(self._groups, itertools.chain(_NAMES, spare)):
             group.name, group.least = name, group.example // group.multiple
-        while not self._hold_together():  # Free one at a time, but not at once.
-            self._lesson.groups.pop()
+        found, self._groups = self._groups, []
+        for group in reversed(found):  # Free one at a time, but perhaps not at once.
+            self._groups.insert(0, group)
+            if not self._hold_together():
+                self._groups.pop(0)
 
-    def _multiple(self, group: Group) -> int | None:
-        for step in (n for n in range(1, group.example + 1) if group.example % n == 0):
-            sizes = (group.example + step * count for count in (1, 2, 5))
-            if all(self._try(dict.fromkeys(group.slots, size)) is not None for size in sizes):
-                return step
+    def _multiple(self, group: _Group) -> int | None:
+        for step in (n for n in range(1, min(group.example, 16) + 1) if group.example % n == 0):
+            sizes = (group.example + step * count for count in (1, 2, 5, 40))
+            tried = (self._try(dict.fromkeys(group.slots, size)) for size in sizes)
+            results = list(itertools.takewhile(bool, tried))
+            if len(results) == 4:
+                # An argument is a size only if the result grows with it. Else it is a power or an offset.
+                grows = results[-1][0].numel() > results[0][0].numel()  # type: ignore[index]
+                return step if grows or self._is_axis(group.slots[0]) else None
         return None
 
-    def _sample(self, counts: list[int]) -> dict[Slot, int]:
-        pairs = zip(self._lesson.groups, counts)
-        return {slot: count * group.multiple for group, count in pairs for slot in group.slots}
+    def _sample(self, counts: Sequence[int]) -> dict[Slot, int]:
+        return {
+            slot: count * group.multiple
+            for group, count in zip(self._groups, counts)
+            for slot in group.slots
+        }
+
+    def _counts(self, number: int) -> Iterator[list[int]]:
+        rng, least = random.Random(0), [group.least for group in self._groups]
+        yield least
+        for place in range(len(least)):
+            yield [n + 20 * (other == place) for other, n in enumerate(least)]
+            yield [n + 2 * (other != place) for other, n in enumerate(least)]
+        for _ in range(number * (len(least) > 1)):
+            yield [n + rng.choice((0, 0, 1, 2, 5)) for n in least]
 
     def _hold_together(self) -> bool:
-        rng, groups = random.Random(0), self._lesson.groups
-        samples = (
-            [g.least + rng.choice((0, 0, 1, 2, 7)) * bool(n) for g in groups] for n in range(40)
-        )
-        return all(self._try(self._sample(counts)) is not None for counts in samples)
+        return all(self._try(self._sample(counts)) is not None for counts in self._counts(8))
 
     def _find_least(self) -> None:
-        for group in self._lesson.groups:
+        for group in self._groups:
             known = group.least
             for group.least in (n for n in (1, 2, 3, 4, 8, 16, known) if n <= known):
-                if self._hold_together():
+                if group.least == known or self._hold_together():
                     break
+        may_be_empty = []
+        for place, group in enumerate(self._groups):
+            counts = [0 if n == place else other.least + 1 for n, other in enumerate(self._groups)]
+            with _unwritten_as_nan():
+                results = self._try(self._sample(counts)) if group.least == 1 else None
+            if results and results[0].isfinite().all():
+                may_be_empty.append(group)
+        for group in may_be_empty:
+            group.least = 0
 
-    def _estimate_result(self) -> None:
-        """For budgets only: the sizes that the result grows with."""
-        groups = self._lesson.groups
-        base = [group.least + 3 for group in groups]
-
-        def elements(counts: list[int]) -> int:
-            result = self._try(self._sample(counts))
-            return 1 if result is None else result.numel()
-
-        start, factors = elements(base), []
-        for place, group in enumerate(groups):
-            growth = (
-                elements([n * 4 if other == place else n for other, n in enumerate(base)]) / start
+    def _program(self) -> Program:
+        groups, main = self._groups, main_dtype(self._call)
+        call = _filled(
+            self._call, {slot: Size(g.name) * g.multiple for g in groups for slot in g.slots}
+        )
+        kwargs = {k: DType() if arg == DType(main) else arg for k, arg in call.kwargs.items()}
+        step = Call("y", call.op, call.args, kwargs)
+        inputs = [
+            Input(
+                f"t{place}",
+                one.shape,
+                None if one.dtype == main else one.dtype,
+                Values() if values is _ANYTHING else values,
+                fixed_values=values is not _ANYTHING,
+                written=Ref(f"t{place}") in forms.written(step),
             )
-            factors += [group] * max(round(math.log(growth, 4)), 0)
-        self._lesson.result = start / math.prod(base[groups.index(g)] for g in factors), factors
+            for place, (one, values) in enumerate(zip(call.operands, self._values))
+        ]
+        sizes = {group.name: max(group.least, 1) for group in groups}
+        limits = {group.name: (group.least, 2**40) for group in groups if group.least != 1}
+        step = replace(
+            step, shape=self._result_shape(), scratch=self._scratch(), work=self._work(inputs)
+        )
+        names = {one.name: "x" if not n else f"x{n + 1}" for n, one in enumerate(inputs)}
+        steps: tuple[Step, ...] = (*(replace(one, name=names[one.name]) for one in inputs), step)
+        steps = edits.rewrite(
+            steps, lambda leaf: Ref(names[leaf.name]) if isinstance(leaf, Ref) else leaf
+        )
+        return Program(steps, sizes, limits, main)
+
+    def _result_shape(self) -> Shape | None:
+        """Each axis as the simplest expression that fits every trial."""
+        groups, probe = self._groups, _Probe()
+        odd = [
+            group.least + n
+            for group, n in zip(
+                groups, itertools.cycle(_PRIMES[2:] if len(groups) > 4 else _PRIMES)
+            )
+        ]
+        samples = [[max(n, 1) for n in counts] for counts in (odd, *self._counts(8))]
+        samples += [
+            [0 if other is group else max(other.least, 2) for other in groups]
+            for group in groups
+            if not group.least
+        ]
+        tried = [(counts, self._try(self._sample(counts), probe=probe)) for counts in samples]
+        seen = [
+            ({g.name: n for g, n in zip(groups, counts)}, results[0].shape)
+            for counts, results in tried
+            if results
+        ]
+        if probe.depends_on_values or len({len(shape) for _, shape in seen}) != 1:
+            return None
+        sizes = [Size(group.name) * group.multiple for group in groups]
+        pairs = list(itertools.combinations(sizes, 2))
+        terms: list[Dim] = [
+            0,
+            *sizes,
+            *(smaller(a, b) for a, b in pairs),
+            *(a + b for a, b in pairs),
+        ]
+        terms += [product(some) for n in (2, 3, 4) for some in itertools.combinations(sizes, n)]
+        terms += [term for size in sizes for term in (size // 2, size * 2, size * 3, size * size)]
+        shape = []
+        for axis in range(len(seen[0][1])):
+            for term in terms:
+                if len(rests := {found[axis] - value_of(term, at) for at, found in seen}) == 1:
+                    rest = rests.pop()
+                    shape.append(term + rest if rest >= 0 else term - -rest)
+                    break
+            else:
+                return None
+        return tuple(shape)
+
+    def _scratch(self) -> Dim:
+        """For budgets only: the sizes that the largest intermediate grows with."""
+        groups = self._groups
+        base = [group.least + (3 if len(groups) < 6 else 1) for group in groups]
+
+        def largest(counts: list[int]) -> int:
+            results = self._try(self._sample(counts), probe=(probe := _Probe())) or ()
+            return max(probe.largest, _ELEMENTS_PER_RESULT * (len(results) - 3))
+
+        start, factors = largest(base), []
+        for place in range(len(groups)):
+            growth = (
+                largest([n * 8 if other == place else n for other, n in enumerate(base)]) / start
+            )
+            factors += [place] * max(round(math.log(growth, 8) + 0.2), 0)
+        factor = math.ceil(start / math.prod(base[place] for place in factors))
+        return product([*(Size(groups[place].name) for place in factors), factor])
+
+    def _work(self, inputs: Sequence[Input]) -> Dim:
+        """One kernel may pair all its sizes up, and one that solves a matrix passes over it often."""
+        op = self._call.op
+        if OPS[op].pointwise or OPS[op].view or not inputs:
+            return 0
+        work = product(Size(group.name) for group in self._groups)
+        if OPS[op].domains or "linalg" in op or "pdist" in op:
+            work *= product(inputs[0].shape[-2:-1]) * 8
+        return work

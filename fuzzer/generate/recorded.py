@@ -7,27 +7,37 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from fuzzer.generate.builder import Builder, Tensor
+from fuzzer.generate.lessons import Lesson, Rebuild
 from fuzzer.generate.schedule import TRACED
 from fuzzer.generate.strategy import FLOATS, Strategy
+from fuzzer.ops import forms
 from fuzzer.ops.table import OPS
 from fuzzer.program import edits
 from fuzzer.program.layouts import Layout, Order
 from fuzzer.program.recorded import Operand, RecordedCall
 from fuzzer.program.sizes import Dim, Shape, Size, product, smaller
-from fuzzer.program.steps import Arg, Backward, Call, DType, Input, Program, Ref, TypeName, Values
+from fuzzer.program.steps import Arg, Backward, Call, Input, Program, Ref, TypeName, Values
 
 _NAMES = ("width", "rows", "batch", "depth")
 _ORDERS: tuple[Order, ...] = ("plain", "transposed", "channels_last", "permuted")
 _SMALLEST_TIED = 8  # A smaller integer argument is an axis or a stride, whatever size it equals.
 _MOST_STRATEGIES_PER_OP = 3
-_DISTINCT = ("scatter", "scatter_", "index_put", "index_put_", "index_copy", "index_copy_", "put_")
+_DISTINCT = (
+    "scatter",
+    "scatter_",
+    "index_put",
+    "index_put_",
+    "index_copy",
+    "index_copy_",
+    "put",
+    "__setitem__",
+)
 
 
 def program_of(call: RecordedCall, result: tuple[int, ...] | None, backward: bool) -> Program:
     """At its real sizes. Axes of equal length share a name, since they may have to agree."""
-    if call.op.rpartition(".")[2] in _DISTINCT:
-        raise ValueError("its answer is undefined for the repeated indices that we would make")
+    called = Call("y", call.op, call.args, call.kwargs, in_place=call.in_place)
+    written = forms.written(called)
     lengths = dict.fromkeys(n for one in call.operands for n in reversed(one.shape) if n > 1)
     spare = (f"size{number}" for number in itertools.count(len(_NAMES) + 1))
     names = dict(zip(lengths, itertools.chain(_NAMES, spare)))
@@ -47,21 +57,31 @@ def program_of(call: RecordedCall, result: tuple[int, ...] | None, backward: boo
             f"t{place}",
             tuple(map(named, one.shape)),
             None if one.dtype == dtype and floats else one.dtype,
-            replace(_values(one.values, names), seed=place),
+            replace(_values(_unrepeated(call, one), names), seed=place),
             _layout(one),
-            fixed_values=one.values.kind != "uniform" or one.values.low >= 0,
-            written=place in OPS[call.op].writes,
+            fixed_values=one.values.kind != "uniform"
+            or one.values.low >= 0
+            or bool(OPS[call.op].domains),
+            written=Ref(f"t{place}") in written or _unrepeated(call, one).kind == "distinct",
             differentiable=one.requires_grad,
             on_host=one.on_host and (call.op == "Tensor.to" or len(one.shape) > 0),
         )
         for place, one in enumerate(call.operands)
     ]
     leaves = tuple(Ref(f"t{place}") for place, one in enumerate(call.operands) if one.requires_grad)
-    differentiates = backward and leaves and 0 not in OPS[call.op].writes and call.op != "Tensor.to"
-    shape = None if result is None else tuple(map(named, result))
-    step = Call(
-        "y", call.op, tuple(map(tie, call.args)), {k: tie(v) for k, v in call.kwargs.items()}, shape
+    differentiates = (
+        backward
+        and leaves
+        and not (
+            0 in OPS[call.op].writes
+            or forms.targets(called)
+            or OPS[call.op].random
+            or call.op == "Tensor.to"
+        )
     )
+    shape = None if result is None else tuple(map(named, result))
+    kwargs = {name: tie(arg) for name, arg in call.kwargs.items()}
+    step = replace(called, args=tuple(map(tie, call.args)), kwargs=kwargs, shape=shape)
     modes = {"backward": Backward(leaves) if differentiates else None, "autocast": call.autocast}
     if not (OPS[call.op].product or OPS[call.op].widens):
         modes["autocast"] = None
@@ -69,6 +89,26 @@ def program_of(call: RecordedCall, result: tuple[int, ...] | None, backward: boo
     demand = {"work": _work(call, shapes, shape), "scratch": _scratch(call, shapes, shape)}
     steps.append(replace(step, **demand, **modes))
     return Program(tuple(steps), {name: size for size, name in names.items()}, dtype=dtype)
+
+
+def _unrepeated(call: RecordedCall, operand: Operand) -> Values:
+    """Among repeated indices the winner is undefined, so these ops get none."""
+    values = operand.values
+    is_index = values.kind == "integers" and operand.shape and operand is not call.operands[0]
+    if (
+        call.op.rpartition(".")[2] not in _DISTINCT
+        or not is_index
+        or operand.dtype not in ("int64", "int32")
+    ):
+        return values
+    dims = (arg for arg in (*call.args[1:2], call.kwargs.get("dim")) if type(arg) is int)
+    axis = next(dims, -1) if "scatter" in call.op else -1
+    assert isinstance(values.high, int)
+    if operand.shape[axis] > values.high or (
+        "scatter" not in call.op and math.prod(operand.shape[:-1]) > 1
+    ):
+        raise ValueError("its answer is undefined for the repeated indices that we would make")
+    return Values("distinct", 0, values.high, axis=axis)
 
 
 def _values(values: Values, names: dict[int, str]) -> Values:
@@ -83,7 +123,7 @@ def _values(values: Values, names: dict[int, str]) -> Values:
 
 def _scratch(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -> Dim:
     """The reference's intermediates, which can dwarf the operands and the result."""
-    if len(shapes) < 2 or len(shapes[1]) < 2:
+    if len(shapes) < 2 or len(shapes[1]) < 2 or OPS[call.op].several:
         return 0
     if OPS[call.op].unfused:
         return product(shapes[0][:-1]) * shapes[1][-2]  # Attention's scores.
@@ -99,7 +139,7 @@ def _scratch(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -
 
 
 def _work(call: RecordedCall, shapes: Sequence[Shape], shape: Shape | None) -> Dim:
-    if not OPS[call.op].product or len(shapes) < 2 or not shapes[1]:
+    if not OPS[call.op].product or len(shapes) < 2 or not shapes[1] or OPS[call.op].several:
         return 0
     if OPS[call.op].unfused:
         return product(shapes[0]) * shapes[1][-2] * 2
@@ -132,45 +172,33 @@ def strategies_around(programs: Sequence[Program]) -> list[Strategy]:
     for program in sorted(programs, key=lambda program: -len(program.sizes)):
         op = program.calls()[0].op
         # A reshape's arguments are products of sizes, which naming by equality can't follow.
-        if program.sizes and not OPS[op].view and made[op] < _MOST_STRATEGIES_PER_OP:
+        has_distinct = any(step.values.kind == "distinct" for step in program.inputs())
+        if (
+            program.sizes
+            and not OPS[op].view
+            and not has_distinct
+            and made[op] < _MOST_STRATEGIES_PER_OP
+        ):
             made[op] += 1
             dtypes = FLOATS[:3] if program.dtype in FLOATS else (program.dtype,)
             backward = program.calls()[0].backward is not None
-            found.append(
-                Strategy(
-                    op, _Rebuild(program).build, TRACED, dtypes, 1, backward, False, False, False
-                )
-            )
+            build = Rebuild([_lesson(program, backward)], program.sizes).build
+            found.append(Strategy(op, build, TRACED, dtypes, 1, backward, False, False, False))
     return found
 
 
-class _Rebuild:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-
-    def build(self, b: Builder, op: str) -> None:
-        program, call = self._program, self._program.calls()[0]
-        bounded = {
-            name
-            for step in program.inputs()
-            if step.values.kind == "integers" and not isinstance(step.values.high, Size)
-            for name in program.sizes
-        }
-        for name, size in program.sizes.items():
-            b.size(name, size if name in bounded or size < _SMALLEST_TIED else 1, typical=(size,))
-        tensors: dict[str, Tensor] = {}
-        for step in program.inputs():
-            options = {
-                "written": step.written,
-                "differentiable": step.differentiable,
-                "on_host": step.on_host,
-            }
-            values = step.values if step.fixed_values else None
-            tensors[step.name] = b.tensor(step.name, step.shape, values, step.dtype, **options)
-
-        def bind(leaf: Size | Ref | DType) -> object:
-            return tensors[leaf.name] if isinstance(leaf, Ref) else leaf
-
-        args, kwargs = edits.rewrite((call.args, call.kwargs), bind)
-        scratch = product(call.shape or ()) + call.scratch
-        b.call(op, *args, scratch=scratch, work=call.work, **kwargs)  # type: ignore[arg-type]
+def _lesson(program: Program, backward: bool) -> Lesson:
+    """A size stays as large as it was where that may be needed: by an index, or by a fixed argument."""
+    indexed = any(
+        step.values.kind == "integers" and not isinstance(step.values.high, Size)
+        for step in program.inputs()
+    )
+    limits = {
+        name: (size, 2**40)
+        for name, size in program.sizes.items()
+        if indexed or size < _SMALLEST_TIED
+    }
+    call = program.calls()[0]
+    # Its result's shape was named by equal lengths alone, which is good enough only for a budget.
+    unsized = replace(call, shape=None, scratch=product(call.shape or ()) + call.scratch)
+    return Lesson(replace(edits.with_step(program, unsized), limits=limits), backward)

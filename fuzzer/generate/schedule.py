@@ -1,25 +1,25 @@
 """Shares out time, not cases, among sizes of case and among ops."""
 
 import contextlib
-import functools
 import itertools
 import math
 import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
 
 import structlog
 
 from fuzzer.generate import variants
 from fuzzer.generate.builder import Template
 from fuzzer.generate.catalogue import blame
-from fuzzer.generate.spending import spend, widest
+from fuzzer.generate.spending import spend, stretched, tallest, widest, within
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import may_run
 from fuzzer.program import edits
+from fuzzer.program.layouts import PLAIN
 from fuzzer.program.room import Room
 from fuzzer.program.steps import Program, TypeName
 
@@ -31,6 +31,9 @@ _SLOW_ELEMENTS_PER_SECOND = 5e6
 TRACED = "traced"  # The family of strategies that are made from a trace.
 _COMMON_TYPES = ("float32", "float16", "bfloat16")
 _COMMON = 2  # The weight of the ops that most models have.
+_NEWS_DISCOUNT = 0.75  # Time that reaches something new counts for less, so more goes there.
+_EDGES = (0, 2**8, 2**16)
+_TALL = 2**26  # Elements of one result.
 _HEAVY = 10  # The weight of the ops that a model spends its time in.
 
 
@@ -44,21 +47,26 @@ class Tier:
     variants: int
     longest: float  # A case is charged at most these seconds: more went into compiling.
     starts_at: float = 0  # Worker seconds.
-    giant: bool = False
+    kind: Literal["usual", "edges", "giant", "compile"] = "usual"
 
 
-_MIDDLE_TIER = Tier(12, 17, 0.27, 24, 0.05)
-_LAYER_TIER = Tier(17, 21, 0.22, 6, 0.4)
-_MODEL_TIER = Tier(25, 27, 0.20, 1, 30, starts_at=10)
+_MIDDLE_TIER = Tier(12, 17, 0.24, 24, 0.05)
+_LAYER_TIER = Tier(17, 21, 0.20, 6, 0.4)
+_MODEL_TIER = Tier(25, 27, 0.18, 1, 30, starts_at=10)
 TIERS = (
     Tier(5, 12, 0.15, 32, 0.02),
     _MIDDLE_TIER,
     _LAYER_TIER,
-    Tier(21, 25, 0.12, 1, 5),
+    Tier(21, 25, 0.10, 1, 5),
+    Tier(8, 21, 0.10, 1, 0.1, starts_at=10, kind="edges"),
     _MODEL_TIER,
     Tier(27, 32, 0.03, 1, 600, starts_at=600),
-    Tier(14, 20, 0.01, 1, 600, starts_at=300, giant=True),
+    Tier(14, 20, 0.01, 1, 600, starts_at=300, kind="giant"),
+    Tier(8, 16, 0.02, 1, 30, starts_at=1800, kind="compile"),
 )
+
+
+_Pass = Callable[[Strategy, Tier, Room], Iterator[Program]]
 
 
 @dataclass
@@ -66,6 +74,7 @@ class Batch:
     strategy: Strategy | None  # None for a given program.
     tier: Tier
     programs: list[Program]
+    news: float = 0  # The share of its programs that are the first of their class.
 
 
 @dataclass
@@ -97,19 +106,30 @@ class Schedule:
         self._templates: dict[Strategy, list[Template]] = {}
         self._draws: Counter[Strategy] = Counter()
         self._relatives: dict[str, list[Program]] = {}
-        self._quick = [one for one in self.strategies if not one.giant]
-        self._quick.sort(key=lambda one: one.weight)
-        self._unstressed = [one for one in self._quick if one.weight >= _COMMON]
-        self._unstretched = {_MIDDLE_TIER: list(self._quick), _LAYER_TIER: list(self._unstressed)}
+        self._reached: set[object] = set()
+        usual = sorted(
+            (one for one in self.strategies if _kind(one) == "usual"), key=lambda one: one.weight
+        )
+        common = [one for one in usual if one.weight >= _COMMON]
+        # What comes before chance: in a tier, or with None before any. Each takes the heaviest first.
+        self._passes: list[tuple[Tier | None, list[Strategy], _Pass]] = [
+            (None, list(usual), self._quick),
+            (None, list(common), self._stressed),
+            (_MIDDLE_TIER, [one for one in usual if not one.learned], self._stretched),
+            (_LAYER_TIER, list(common), self._stretched),
+            (_MODEL_TIER, [one for one in usual if one.weight >= _HEAVY], self._widest),
+            (_MODEL_TIER, [one for one in common if one.weight >= _COMMON + 1], self._tallest),
+        ]
+        self._large: list[Batch] = []  # They run one at a time.
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
             # Large cases are few, so they go to the ops that carry a model's weights.
             weights = {
                 one: one.weight ** (2 if tier.low >= 25 else 1)
-                / math.sqrt(family_sizes[one.family])
+                / (1 if tier.kind == "edges" else math.sqrt(family_sizes[one.family]))
                 for one in self.strategies
-                if one.giant == tier.giant
+                if _kind(one) == tier.kind.replace("edges", "usual")
             }
             if weights:
                 spent = {one: self._rng.random() * tier.longest / 20 for one in weights}
@@ -120,16 +140,9 @@ class Schedule:
         with self._lock:
             if given := _take(self._first, lambda program: is_free(program, paused)):
                 return Batch(None, TIERS[0], [given])
-            if untried := _take(self._quick, lambda one: one.op not in paused):
-                return self._quick_batch(untried)
-            if untried := _take(self._unstressed, lambda one: one.op not in paused):
-                return self._stress_batch(untried)
             tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
-            if untried := _take(self._unstretched.get(tier, []), lambda one: one.op not in paused):
-                return self._stretch_batch(untried, tier, room)
-            if tier is _MODEL_TIER:
-                if batch := _take(self._widest, lambda one: is_free(one.programs[0], paused)):
-                    return replace(batch, programs=list(filter(room.holds, batch.programs)))
+            if batch := self._next_pass(tier, room, paused):
+                return batch
             account = self._accounts[tier]
             ready = [s for s in account.weights if s.op not in paused and s not in self.broken]
             if not ready:
@@ -140,8 +153,13 @@ class Schedule:
                 drawn = [self._template(chosen) for _ in range(3 if tier.low >= 25 else 1)]
                 if templates := [template for template in drawn if template]:
                     template = min(templates, key=lambda one: len(one.program.calls()))
-                    programs = list(self._variants(template, tier, room))
-            batch = Batch(chosen, tier, programs)
+                    make = self._edges if tier.kind == "edges" else self._variants
+                    programs = list(make(template, tier, room))
+            known = len(self._reached)
+            self._reached.update((tier.low, _class_of(program)) for program in programs)
+            batch = Batch(
+                chosen, tier, programs, (len(self._reached) - known) / max(len(programs), 1)
+            )
             self.charge(batch, tier.longest / 100)  # Or every worker would take the same turn.
             return batch
 
@@ -152,7 +170,7 @@ class Schedule:
                 return
             account = self._accounts[batch.tier]
             account.total += seconds
-            account.spent[batch.strategy] += seconds
+            account.spent[batch.strategy] += seconds * (1 - _NEWS_DISCOUNT * batch.news)
 
     def ops(self) -> list[str]:
         return sorted({one.op for one in self.strategies if may_run(one.op)})
@@ -163,8 +181,8 @@ class Schedule:
             if op not in self._relatives:
                 sound = [one for one in self.strategies if one not in self.broken and not one.giant]
                 sound = [one for one in sound if one.family != TRACED]
-                families = {one.family for one in sound if one.op == op}
-                kin = [one for one in sound if one.family in families]
+                families = {one.family for one in sound if one.op == op and not one.learned}
+                kin = [one for one in sound if one.family in families or one.op == op]
                 self._relatives[op] = []
                 for one in kin:
                     with self._blaming(one):
@@ -191,54 +209,77 @@ class Schedule:
             self._accounts[tier].total += tier.longest / 10
         return Batch(None, tier, [])
 
-    def _quick_batch(self, chosen: Strategy) -> Batch:
+    def _next_pass(self, tier: Tier, room: Room, paused: Collection[str]) -> Batch | None:
+        if tier is _MODEL_TIER and (
+            batch := _take(self._large, lambda one: is_free(one.programs[0], paused))
+        ):
+            return batch
+        for own, untried, make in self._passes:
+            if own in (None, tier) and (chosen := _take(untried, lambda one: one.op not in paused)):
+                programs: list[Program] = []
+                with self._blaming(chosen):
+                    programs = list(filter(room.holds, make(chosen, tier, room)))
+                if own is _MODEL_TIER:
+                    self._large += [Batch(chosen, tier, [program]) for program in programs[1:]]
+                    programs = programs[:1]
+                return Batch(chosen, own or TIERS[0], programs)
+        return None
+
+    def _quick(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """Every op in every common dtype comes first, small and plain."""
-        programs = []
-        with self._blaming(chosen):
-            if template := self._template(chosen):
-                for dtype in self._common(template):
-                    programs.append(variants.plain(spend(template, 2**11, 2**12, self._rng), dtype))
-        return Batch(chosen, TIERS[0], programs)
+        if template := self._template(chosen):
+            for dtype in self._common(template):
+                program = variants.plain(spend(template, 2**11, 2**12, self._rng), dtype)
+                yield variants.with_gradients(program, template) if dtype == "float32" else program
 
-    def _stress_batch(self, chosen: Strategy) -> Batch:
+    def _stressed(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """Common ops then meet every kind of values, at one shape, which is compiled only once."""
-        programs: list[Program] = []
-        with self._blaming(chosen):
-            [template] = draw_templates(sequences(chosen, ()), 1, 0)
-            sizes = {
-                name: _within(4, template.program.limits_of(name))
-                for name in template.program.sizes
-            }
-            for dtype in self._common(template)[:2]:
-                programs += variants.stressed(edits.with_sizes(template.program, sizes), dtype)
-        return Batch(chosen, TIERS[0], programs)
+        program = (template := _simplest(chosen)).program
+        sizes = {
+            name: within(max(4, template.habits[name].multiple), program.limits_of(name))
+            for name in program.sizes
+        }
+        for dtype in self._common(template)[:2]:
+            yield from variants.stressed(edits.with_sizes(program, sizes), dtype)
 
-    def _stretch_batch(self, chosen: Strategy, tier: Tier, room: Room) -> Batch:
+    def _stretched(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """What breaks past a size stays broken, so an op starts at the top of a tier."""
-        programs, budget = [], min(2 ** (tier.high + 1), room.elements() // 4)
-        with self._blaming(chosen):
-            for template in draw_templates(sequences(chosen, ()), 4, self._rng.getrandbits(32)):
-                spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(8))
-                sized = max(spent, key=Program.cost)
-                for dtype in self._common(template):
-                    program = variants.plain(sized, dtype)
-                    is_cheap = tier is _MIDDLE_TIER
-                    programs.append(
-                        variants.with_gradients(program, template) if is_cheap else program
-                    )
-        return Batch(chosen, tier, list(filter(room.holds, programs)))
+        budget = min(2 ** (tier.high + 1), room.elements() // 4)
+        count = 4 if chosen.weight >= _COMMON else 2
+        for template in draw_templates(sequences(chosen, ()), count, self._rng.getrandbits(32)):
+            spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(8))
+            sized = max(spent, key=Program.cost)
+            for dtype in self._common(template):
+                program = variants.plain(sized, dtype)
+                yield (
+                    variants.with_gradients(program, template) if tier is _MIDDLE_TIER else program
+                )
 
-    @functools.cached_property
-    def _widest(self) -> list[Batch]:
+    def _widest(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """Large cases are too few to leave a model's largest layers to chance."""
-        batches = []
-        for chosen in [one for one in self.strategies if one.weight >= _HEAVY and not one.giant]:
-            with self._blaming(chosen):
-                [template] = draw_templates(sequences(chosen, ()), 1, 0)
-                sized = [one for one in widest(template) if one.cost() <= 2**_MODEL_TIER.high]
-                for one, dtype in itertools.product(sized, self._common(template)):
-                    batches.append(Batch(chosen, _MODEL_TIER, [variants.plain(one, dtype)]))
-        return batches
+        template = _simplest(chosen)
+        sized = [one for one in widest(template) if one.cost() <= 2**tier.high]
+        for one, dtype in itertools.product(sized, self._common(template)):
+            yield variants.plain(one, dtype)
+
+    def _tallest(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
+        """Nor the results that need the largest grids."""
+        template = _simplest(chosen)
+        if template.program.calls() and (
+            sized := min(tallest(template, _TALL), key=Program.cost, default=None)
+        ):
+            if sized.cost() <= 2.2 * _TALL:
+                yield variants.plain(sized, self._rng.choice(self._common(template)))
+
+    def _edges(self, template: Template, tier: Tier, room: Room) -> Iterator[Program]:
+        """Where counts are zero, or outgrow 8 and 16 bits. The cheap ones come in every dtype."""
+        for sized in (one for edge in _EDGES for one in stretched(template, edge, self._rng)):
+            if (cost := sized.cost()) <= 2 ** (tier.high + 1) and room.holds(sized):
+                one_dtype = [variants.pick_dtype(self._allowed(template.dtypes), self._rng)]
+                for dtype in self._common(template) if cost < 2**17 else one_dtype:
+                    yield variants.Variant(
+                        template, sized, dtype, cost < room.elements() // 3, self._rng
+                    ).program()
 
     def _common(self, template: Template) -> list[TypeName]:
         dtypes = self._allowed(template.dtypes)
@@ -261,6 +302,11 @@ class Schedule:
         dtypes, most = self._allowed(template.dtypes), room.elements()
         for _ in range(tier.variants):
             sized = spend(template, self._budget(tier), most, self._rng)
+            if tier is _MODEL_TIER and self._rng.random() < 0.2:
+                long = stretched(template, 2**24, self._rng)
+                sized = self._rng.choice(
+                    [one for one in long if one.cost() <= 2 ** (tier.high + 1)] or [sized]
+                )
             load = template.meter.load(sized.sizes)
             roomy = load.elements < most // 3
             dtype = variants.pick_dtype(dtypes, self._rng, tier.low >= 25)
@@ -277,6 +323,32 @@ class Schedule:
         return min(budget, max(2**tier.low, affordable))
 
 
+def _simplest(strategy: Strategy) -> Template:
+    return draw_templates(sequences(strategy, ()), 1, 0)[0]
+
+
+def _kind(strategy: Strategy) -> str:
+    return "giant" if strategy.giant else "compile" if strategy.region == "compile" else "usual"
+
+
+def _class_of(program: Program) -> object:
+    """What a backend is likely to choose its kernel by."""
+    layouts = any(step.layout != PLAIN for step in program.inputs())
+    for call in program.calls()[-1:]:
+        options = tuple(atom for atom in call.atoms() if isinstance(atom, str | bool))
+        return (
+            call.op,
+            program.dtype,
+            layouts,
+            bool(call.backward),
+            call.in_place,
+            call.attention,
+            *call.kwargs,
+            options,
+        )
+    return None
+
+
 def is_free(program: Program, paused: Collection[str]) -> bool:
     return not paused or not any(call.op in paused for call in program.calls())
 
@@ -285,10 +357,6 @@ def _take(stack: list[_Item], is_ready: Callable[[_Item], bool]) -> _Item | None
     """The topmost that is ready. The others keep their turn."""
     places = (place for place in reversed(range(len(stack))) if is_ready(stack[place]))
     return None if (place := next(places, None)) is None else stack.pop(place)
-
-
-def _within(size: int, limits: tuple[int, int]) -> int:
-    return min(max(size, limits[0]), limits[1])
 
 
 def _is_lone_call(program: Program) -> bool:

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import hypothesis
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from fuzzer.generate.builder import Builder, Template, Tensor
-from fuzzer.program.steps import FLOAT_TYPES, INTEGER_TYPES, TypeName, short_name
+from fuzzer.program.steps import FLOAT_TYPES, INTEGER_TYPES, Region, TypeName, short_name
 
 FLOATS = FLOAT_TYPES
 NUMBERS = (*FLOATS, *INTEGER_TYPES)
@@ -32,6 +33,8 @@ class Strategy:
     nonfinite: bool
     follows: bool
     giant: bool
+    region: Region | None = None  # Where its calls run a second time.
+    learned: bool = False
 
     @property
     def name(self) -> str:
@@ -71,7 +74,7 @@ def strategy(
 
     if not isinstance(ops, str) or not ops.split():
         raise TypeError('name the op, as in @strategy("torch.softmax")')
-    if unknown := set(dtypes) - set(ALL_TYPES):
+    if unknown := set(dtypes) - set(get_args(TypeName)):
         raise ValueError(f"unknown dtype {unknown.pop()!r}; use names such as 'float16'")
 
     def declare(build: Build) -> Declared:
@@ -90,6 +93,8 @@ def sequences(first: Strategy, followers: Sequence[Strategy]) -> st.SearchStrate
         builder = Builder(draw)
         builder._start(None, first.backward)
         result = first.build(builder, first.op)
+        if first.region:
+            return builder._template(False, first.dtypes)
         form = draw(
             st.sampled_from(["alone", "chain", "alone", "alone", "again", "alone", "chain"])
         )

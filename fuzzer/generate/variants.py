@@ -8,13 +8,17 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from fuzzer.generate import ways
 from fuzzer.generate.builder import Template
+from fuzzer.ops import forms
 from fuzzer.ops.table import OPS
 from fuzzer.program import edits, probes
 from fuzzer.program.layouts import PLAIN, Layout
-from fuzzer.program.sizes import product
+from fuzzer.program.sizes import Size, product, smaller
 from fuzzer.program.steps import (
     FLOAT_TYPES,
+    INEXACT_TYPES,
+    STORAGE_TYPES,
     Action,
     Backward,
     Call,
@@ -28,8 +32,13 @@ from fuzzer.program.steps import (
 )
 
 _PROBES = 0.25  # The share of sums that get values on which they must be exact.
-_DTYPE_WEIGHTS = {"float32": 12, "float16": 10, "bfloat16": 10, "float64": 1, "int64": 3, "bool": 2}
+_OTHER_WAYS = 0.35
+_DTYPE_WEIGHTS = {
+    "float32": 12, "float16": 10, "bfloat16": 10, "float64": 1, "int64": 2, "int32": 1, "uint8": 1, "bool": 1,
+    "complex64": 1.5, "int8": 0.6, "int16": 0.4,
+}  # fmt: skip
 _MODEL_DTYPE_WEIGHTS = {"float32": 10, "float16": 20, "bfloat16": 14}
+_RARE_DTYPE_WEIGHT = 0.2
 _UNUSUAL_VALUES = (
     Values(low=-20.0, high=20.0),
     Values(low=-100.0, high=100.0),
@@ -42,6 +51,8 @@ _UNUSUAL_VALUES = (
     Values(low=29.0, high=31.0),
     Values(low=999.0, high=1001.0),
     Values(low=99.99, high=100.01),  # A one-pass variance may come out below zero.
+    Values(low=1e-8, high=1e-7),  # An optimizer's denominators.
+    Values("masked"),
     Values("constant_rows"),
     Values("integers", -3, 4),  # Ties and exact zeros.
 )
@@ -51,7 +62,7 @@ def pick_dtype(
     dtypes: Sequence[TypeName], rng: random.Random, model_sized: bool = False
 ) -> TypeName:
     weights = _MODEL_DTYPE_WEIGHTS if model_sized else _DTYPE_WEIGHTS
-    return rng.choices(dtypes, [weights.get(dtype, 1) for dtype in dtypes])[0]
+    return rng.choices(dtypes, [weights.get(dtype, _RARE_DTYPE_WEIGHT) for dtype in dtypes])[0]
 
 
 def plain(program: Program, dtype: TypeName) -> Program:
@@ -73,7 +84,8 @@ def stressed(program: Program, dtype: TypeName) -> Iterator[Program]:
         if not one.fixed_values and (one.dtype or dtype) in FLOAT_TYPES
     )
     if first := next(free, None):
-        for values in _UNUSUAL_VALUES:
+        takes_masks = all(OPS[call.op].takes_masks for call in program.calls())
+        for values in (one for one in _UNUSUAL_VALUES if takes_masks or one.kind != "masked"):
             yield edits.with_step(usual, replace(first, values=values))
 
 
@@ -90,7 +102,7 @@ def _differentiable(program: Program, call: Call, dtype: TypeName) -> list[Ref]:
     def can_be(step: Step) -> bool:
         if not isinstance(step, Input):
             return True
-        return step.differentiable and (step.dtype or dtype) in FLOAT_TYPES
+        return step.differentiable and (step.dtype or dtype) in INEXACT_TYPES
 
     return [ref for ref in call.operands() if can_be(program.step(ref.name))]
 
@@ -104,35 +116,54 @@ class Variant:
         self, template: Template, program: Program, dtype: TypeName, roomy: bool, rng: random.Random
     ) -> None:
         """`roomy`: there is memory to spare for gaps and gradients."""
-        self._template, self._program, self._dtype, self._rng = template, program, dtype, rng
         self._load = load = template.meter.load(program.sizes)
+        if roomy and load.cost < 2**22 and rng.random() < _OTHER_WAYS:
+            program = ways.varied(replace(program, dtype=dtype), rng)
+        self._template, self._program, self._dtype, self._rng = template, program, dtype, rng
         self._odd_layouts = rng.choice((0, 0.5, 0.5, 0.8)) if roomy else 0
         if load.tiled or (load.cost > 2**22 and rng.random() < 0.5):
             self._odd_layouts = 0
         self._odd_values = rng.choice((0, 0, 0.6, 0.6))
         calls = program.calls()
-        writes = any(OPS[call.op].writes for call in calls)
+        self._ops = ops = [OPS[call.op] for call in calls]
+        self._in_region = any(call.region for call in calls)
+        is_spatial = any(len(step.shape) in (4, 5) for step in program.inputs()[:1])
+        is_imaging = any(op.reach in ("whole", "scatter") and not op.exact for op in ops) or any(
+            "pool" in call.op for call in calls
+        )
+        self._channels_last = is_spatial and is_imaging and rng.random() < 0.25
+        if any(op.unfused for op in ops) and rng.random() < 0.75:  # Fused kernels want dense rows.
+            self._odd_layouts = 0
+        writes = any(map(forms.written, calls)) or self._in_region
         ordered = len(calls) > 1 or any(step.non_blocking for step in program.inputs())
         self._deferred = ordered and not writes and rng.random() < 0.25
-        differentiates = roomy and dtype in FLOAT_TYPES and not self._deferred
+        differentiates = roomy and dtype in INEXACT_TYPES and not self._deferred
         self._backward = rng.choice((0, 0, 0.8)) if differentiates else 0
         if load.cost > 2**24 and rng.random() < 0.6:  # These would cost several plain cases.
             self._backward = self._odd_values = 0
-        self._autocast = len(calls) == 1 and dtype == "float32" and rng.random() < 0.12
+        self._autocast = (
+            len(calls) == 1 and dtype == "float32" and not writes and rng.random() < 0.12
+        )
 
     def program(self) -> Program:
         steps = tuple(new for step in self._program.steps for new in self._vary(step))
         program = replace(self._program, steps=steps, dtype=self._dtype, deferred=self._deferred)
         first = next(iter(program.calls()), None)
-        if first and OPS[first.op].sums and not first.tiles and self._rng.random() < _PROBES:
+        if (
+            first
+            and OPS[first.op].sums
+            and not first.tiles
+            and program.dtype in FLOAT_TYPES
+            and self._rng.random() < _PROBES
+        ):
             return probes.with_values(program, probes.sparse_values(program, first))
         return program
 
     def _vary(self, step: Step) -> Iterator[Step]:
         if isinstance(step, Input):
-            yield replace(step, values=self._values(step), layout=self._layout(step.written))
+            yield replace(step, values=self._values(step), layout=self._layout_of(step))
         elif isinstance(step, Call):
-            yield from self._history(step)
+            yield from () if self._in_region else self._history(step)
             yield self._call(step)
         else:
             yield step
@@ -144,10 +175,26 @@ class Variant:
             if dtype in FLOAT_TYPES:
                 nonfinite = self._template.nonfinite and rng.random() < 0.25
                 values = Values("nonfinite") if nonfinite else rng.choice(_UNUSUAL_VALUES)
-            elif dtype in ("int64", "int32"):
-                high = 2**40 if dtype == "int64" and rng.random() < 0.5 else 2**26
-                values = Values("integers", -high, high)
+                if values.kind == "masked" and not all(
+                    op.exact or op.takes_masks for op in self._ops
+                ):
+                    values = Values()
+            elif "int" in dtype and all(
+                one.dtype is None or one.fixed_values for one in self._program.inputs()
+            ):
+                is_exact = all(op.exact for op in self._ops) or dtype in STORAGE_TYPES
+                high = 2**63 - 1 if is_exact else 2 ** rng.choice((7, 8, 15, 20, 24))
+                values = Values("wide", -high, high)
+        elif values.kind == "integers" and isinstance(values.high, Size) and rng.random() < 0.15:
+            values = replace(values, high=smaller(values.high, values.low + 2))  # type: ignore[arg-type]  # Many repeats.
         return replace(values, seed=rng.randrange(1000))
+
+    def _layout_of(self, step: Input) -> Layout:
+        if step.fixed_layout:
+            return step.layout
+        if self._channels_last and len(step.shape) > 3:
+            return Layout("channels_last")
+        return self._layout(not step.may_repeat)
 
     def _layout(self, written: bool) -> Layout:
         rng = self._rng
@@ -173,7 +220,8 @@ class Variant:
         rng, op = self._rng, OPS[call.op]
         if self._autocast and (op.product or op.widens) and not call.tiles:
             call = replace(call, autocast=rng.choice(("float16", "bfloat16")))
-        if call.name in self._template.differentiable and rng.random() < self._backward:
+        is_new = not forms.targets(call)
+        if is_new and call.name in self._template.differentiable and rng.random() < self._backward:
             if operands := _differentiable(self._program, call, self._dtype):
                 count = rng.choice((len(operands), rng.randint(1, len(operands))))
                 chosen = tuple(sorted(rng.sample(operands, count), key=operands.index))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuzzer.ops import forms
 from fuzzer.ops.custom import KERNELS
 from fuzzer.ops.table import OPS, is_custom
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import Size, Sizes, value_of
-from fuzzer.program.steps import Arg, Call, DType, Place, Program, Ref, Values
-from fuzzer.runtime import recipes
+from fuzzer.program.steps import Arg, Call, Constant, DType, Place, Program, Ref, Slice, Values
+from fuzzer.runtime import composites, recipes
 
 Operands = Mapping[Ref, Tensor]
-_NAMESPACES = {"torch": torch, "F": torch.nn.functional, "Tensor": Tensor}
+_NAMESPACES = {
+    "torch": torch,
+    "F": torch.nn.functional,
+    "Tensor": Tensor,
+    "aten": torch.ops.aten,
+    "composite": composites,
+}
 HOST = torch.device("cpu")
 
 
@@ -30,11 +38,32 @@ def resolve(op: str) -> Callable[..., Any]:
         return KERNELS[op].function
     if op not in OPS:
         raise ValueError(f"{op} is not an op that a program may run")
+    return _look_up(op)
+
+
+@functools.cache
+def _look_up(op: str) -> Callable[..., Any]:
     namespace, *path = op.split(".")
     try:
-        return functools.reduce(getattr, path, _NAMESPACES[namespace])  # type: ignore[return-value]
+        found = functools.reduce(getattr, path, _NAMESPACES[namespace])
     except AttributeError:
         raise NotImplementedError(f"this version of torch has no {op}") from None
+    return found if callable(found) else operator.attrgetter(path[-1])  # As `Tensor.mT` is.
+
+
+def function_of(call: Call) -> Callable[..., Any]:
+    plain = resolve(call.op)
+    return _look_up(forms.spelling(call)[0]) if call.in_place else plain
+
+
+def dtype_of(name: str) -> torch.dtype:
+    if not hasattr(torch, name):
+        raise NotImplementedError(f"this version of torch has no {name}")
+    return getattr(torch, name)  # type: ignore[no-any-return]
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def resolve_for_host(op: str) -> Callable[..., Any]:
@@ -64,8 +93,14 @@ def _bound(
     if isinstance(arg, Size):
         return value_of(arg, program.sizes)
     if isinstance(arg, DType):
-        dtype = getattr(torch, arg.name or program.dtype)
+        dtype = dtype_of(arg.name or program.dtype)
+        if widen and dtype.is_complex:
+            return torch.complex128
         return torch.float64 if widen and dtype.is_floating_point else dtype
+    if isinstance(arg, Slice):
+        return slice(*_bound(program, operands, device, widen, (arg.start, arg.stop, arg.step)))
+    if isinstance(arg, Constant):
+        return ... if arg.name == "Ellipsis" else getattr(torch, arg.name)
     if isinstance(arg, Place):
         return HOST if arg.host else device
     return arg
@@ -77,29 +112,29 @@ class Binding:
 
     args: list[Any]
     kwargs: dict[str, Any]
+    written: list[Tensor]
 
     @classmethod
     def of(
         cls, call: Call, program: Program, operands: Operands, device: torch.device, widen: bool
     ) -> "Binding":
         bind = functools.partial(_bound, program, operands, device, widen)
-        return cls(list(map(bind, call.args)), {k: bind(v) for k, v in call.kwargs.items()})
+        kwargs = {name: bind(arg) for name, arg in forms.spelling(call)[1].items()}
+        written = [operands[ref] for ref in forms.written(call)]
+        return cls(list(map(bind, call.args)), kwargs, written)
 
     def named(self) -> dict[str, Any]:
         return {f"arg{place}": arg for place, arg in enumerate(self.args)} | self.kwargs
 
-    def written(self, call: Call) -> list[Tensor]:
-        return [
-            self.args[place] for place in OPS[call.op].writes if torch.is_tensor(self.args[place])
-        ]
-
-    def run(self, call: Call, function: Callable[..., Any]) -> list[Tensor]:
+    def run(self, function: Callable[..., Any]) -> list[Tensor]:
         """The results, followed by any other operands that the op writes."""
         result = function(*self.args, **self.kwargs)
-        results = (
-            list(result) if isinstance(result, tuple | list) else [result] * (result is not None)
-        )
-        return results + [t for t in self.written(call) if t is not result]
+        if isinstance(result, bool | int | float | complex):
+            result = torch.tensor(result)
+        parts = result if isinstance(result, tuple | list) else [result]
+        results = [part for part in parts if part is not None]
+        returned = set(map(id, results))
+        return results + [tensor for tensor in self.written if id(tensor) not in returned]
 
     def run_tiled(self, function: Callable[..., Any], tiles: int) -> list[Tensor]:
         """Run on many copies of the first operand's rows. Keep the first, middle and last copy."""
@@ -125,7 +160,9 @@ def given_gradients(
 ) -> Sequence[Tensor | None]:
     assert call.backward
     leaves = [operands[ref] for ref in call.backward.operands]
-    return torch.autograd.grad(result, leaves, gradient, allow_unused=True)
+    found = torch.autograd.grad(result, leaves, gradient, allow_unused=True)
+    # Torch has a kind of zero tensor that has no memory to read.
+    return [g.clone() if g is not None and g._is_zerotensor() else g for g in found]
 
 
 def or_zeros(call: Call, operands: Operands, found: Sequence[Tensor | None]) -> list[Tensor]:
@@ -144,6 +181,6 @@ def modes(call: Call, device_type: str) -> Iterator[None]:
                 attention = importlib.import_module("torch.nn.attention")
                 backend = getattr(attention.SDPBackend, call.attention)
                 stack.enter_context(attention.sdpa_kernel(backend))
-        except (ImportError, RuntimeError, AssertionError) as error:
+        except (ImportError, RuntimeError, AssertionError, AttributeError) as error:
             raise NotImplementedError(str(error)) from None
         yield

@@ -1,20 +1,34 @@
-"""Every op that a program may name, with what the oracle must know of it."""
+"""Every op that a program may name, with what the oracle must know of it.
 
+`learned.json` holds what tools/learn_ops.py found out by trial. This file adds what trials can't tell.
+"""
+
+import math
 import re
-from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fuzzer.program.steps import FLOAT_TYPES, TypeName, Values
 
 # How far one result element reaches: to one element of each operand, along an axis, over a whole
 # operand, or to wherever indices and windows send it.
 Reach = Literal["element", "axis", "whole", "scatter"]
 
 
-@dataclass(frozen=True)
-class Op:
+class Op(Struct, frozen=True, omit_defaults=True):
     reach: Reach = "element"
     exact: bool = False  # The forward result involves no arithmetic.
     formula: str | None = None  # A function of `fuzzer.runtime.formulas`, with the same signature.
-    unfused: bool = False  # The formula is always the reference.
+    formula_only: bool = False  # The formula is always the reference.
+    unfused: bool = (
+        False  # Kernels fuse its steps in any way, so an error may land anywhere in a row.
+    )
+    definition: str | None = None  # A function of `fuzzer.runtime.definitions`, to judge it by.
+    own_dtype: bool = False  # Its answer depends on the dtype, so the reference keeps that.
     widens: bool = False  # The forward pass must not overflow a half type on the way.
     product: Literal["matmul", "conv"] | None = None
     picks: bool = False  # It returns indices, and any among ties are right.
@@ -27,11 +41,23 @@ class Op:
     writes: tuple[int, ...] = ()  # Positions of the operands that it changes.
     random: tuple[float, float] | None = None  # The range of its draws.
     basic: bool = False  # A stack that refuses it in float32 is broken, not merely incomplete.
+    domains: dict[int, Values] = {}  # What the operands at these positions must hold.
+    takes_masks: bool = False  # Models give it scores in which the lowest number hides some.
+    number: bool = False  # It returns a Python number.
+    # The ways in which it may be called.
+    dtypes: tuple[TypeName, ...] = ()
+    pointwise: bool = False  # Its operands broadcast, and their types promote.
+    numbers: tuple[int, ...] = ()  # Positions at which a Python number may stand for a tensor.
+    in_place: Literal["method", "keyword", "function"] | None = None
+    outs: tuple[TypeName | None, ...] = ()  # The dtypes that `out=` takes. None: the operands'.
 
 
 # Starts the name of a user's own kernel, which only a strategy file can supply. The name holds its
 # facts too, as in "user.writes0.random.dropout_", so that a case can be rendered without that file.
 CUSTOM = "user."
+LEARNED = Path(__file__).with_name("learned.json")
+FOREACH = """add sub mul div pow lerp addcmul addcdiv maximum minimum clamp_min clamp_max abs neg sqrt rsqrt
+    reciprocal exp log sigmoid tanh sign floor"""
 _ANY = (-1e300, 1e300)
 
 
@@ -44,7 +70,7 @@ class _Table(dict[str, Op]):
         return Op(reach="whole", writes=writes, random=_ANY if "random" in facts else None)
 
 
-OPS = _Table()
+OPS = _Table(msgspec.json.decode(LEARNED.read_bytes(), type=dict[str, Op]))
 
 
 def is_custom(name: str) -> bool:
@@ -61,12 +87,18 @@ def may_run(name: str) -> bool:
 def _add(namespace: str, names: str, **facts: Any) -> None:
     for name in names.split():
         writes = (0,) if name.endswith("_") and not name.endswith("__") else ()
-        OPS[f"{namespace}.{name}"] = Op(writes=writes, **facts)
+        known = OPS.get(op := f"{namespace}.{name}", Op())
+        usual = {"writes": writes, "exact": False, "reach": "element"}
+        OPS[op] = replace(known, **usual | facts)
 
 
 def _amend(names: str, **facts: Any) -> None:
     for name in names.split():
-        OPS[name] = replace(OPS[name], **facts)
+        OPS[name] = replace(OPS.get(name, Op()), **facts)
+
+
+def _domain(names: str, values: Values, place: int = 0) -> None:
+    _amend(" ".join(f"torch.{name}" for name in names.split()), domains={place: values})
 
 
 _add(
@@ -109,7 +141,15 @@ _add("F", "gelu silu mish", widens=True)
 
 _add("torch", "matmul mm bmm mv dot addmm addmv baddbmm einsum", reach="axis", product="matmul")
 _add("F", "linear", reach="axis", product="matmul")
-_add("F", "scaled_dot_product_attention", reach="axis", product="matmul", widens=True, unfused=True)
+_add(
+    "F",
+    "scaled_dot_product_attention",
+    reach="axis",
+    product="matmul",
+    widens=True,
+    unfused=True,
+    formula_only=True,
+)
 _add("F", "conv1d conv2d conv3d", reach="whole", product="conv")
 _add("F", "conv_transpose1d conv_transpose2d conv_transpose3d", reach="whole", product="conv")
 _add("torch", "softmax log_softmax", reach="axis", widens=True)
@@ -130,7 +170,8 @@ _add(
     fold embedding_bag""",
     reach="scatter",
 )
-_add("F", "interpolate grid_sample", reach="scatter")
+_add("F", "interpolate grid_sample upsample_nearest", reach="scatter")
+_add("torch", "grid_sampler_2d grid_sampler_3d", reach="scatter")
 _add("torch", "scatter_add scatter_reduce index_add index_put", reach="scatter")
 _add("Tensor", "index_add_ scatter_add_ index_put_", reach="scatter")
 
@@ -138,36 +179,107 @@ _add("torch", "rand rand_like bernoulli", random=(0, 1))
 _add("torch", "randn randn_like", random=(-9, 9))
 _add("torch", "randint", random=(0, 99))
 
-# These have no built-in strategy. Users' strategies and traces may name them.
-_add(
-    "torch",
-    """acosh asinh atanh erfinv logit sinc deg2rad rad2deg frac copysign fmax fmin xlogy lgamma digamma
-    i0 logaddexp2 float_power rsub true_divide ldexp heaviside nanmean std_mean dist norm renorm trace
-    diff trapezoid cumulative_trapezoid kron inner vdot cross tensordot addr addbmm cdist cov
-    linalg.cross linalg.vecdot linalg.matrix_power special.entr special.erfcx special.expit
-    special.log_ndtr special.ndtr special.xlog1py special.i1""",
-    reach="whole",
-)
 _add(
     "F",
-    """tanhshrink softshrink hardshrink threshold softmin local_response_norm lp_pool1d lp_pool2d
-    pairwise_distance pdist bilinear affine_grid soft_margin_loss margin_ranking_loss
-    hinge_embedding_loss poisson_nll_loss gaussian_nll_loss triplet_margin_loss
-    multilabel_soft_margin_loss""",
-    reach="whole",
+    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu",
+    random=_ANY,
 )
+_add("torch", "normal", random=_ANY)
+_add("torch", "poisson multinomial randperm", random=(0, 1e300))
+_add("torch", "randint_like", random=(0, 99))
+_add("Tensor", "normal_", random=_ANY)
+_add("Tensor", "cauchy_", random=(-math.inf, math.inf))
+_add("Tensor", "uniform_ bernoulli_", random=(0, 1))
+_add("Tensor", "exponential_ geometric_ log_normal_ random_", random=(0, 1e300))
+
+_add("Tensor", "__setitem__", exact=True, reach="scatter", writes=(0,))
+_add("Tensor", "put", reach="scatter")
+_add("torch", "index_copy histc bincount", exact=True, reach="scatter")
+_add("torch", "histogram lu_unpack", exact=True, reach="scatter", several=True)
+_add("torch", "mode nanmedian", exact=True, picks=True, several=True)
+_add("torch", "nextafter isclose allclose hash_tensor", exact=True, own_dtype=True)
+_add("torch", "lu_solve linalg.lu_solve linalg.ldl_solve _segment_reduce", reach="whole")
+_add("F", "ctc_loss", reach="whole")
 _add(
-    "torch",
-    """diag diag_embed diagflat block_diag hstack vstack dstack column_stack fliplr flipud rot90 take
-    index_fill index_copy masked_scatter select_scatter slice_scatter diagonal_scatter signbit
-    isposinf isneginf isin clamp_min clamp_max ones_like msort bitwise_left_shift
-    bitwise_right_shift gcd lcm""",
+    "F",
+    "max_unpool1d max_unpool2d max_unpool3d fractional_max_pool2d fractional_max_pool3d",
     exact=True,
-    reach="whole",
+    reach="scatter",
 )
-_add("F", "channel_shuffle", exact=True)
+# cuDNN runs these, under its own flag for TF32.
+_add("torch", "lstm gru rnn_tanh rnn_relu lstm_cell", reach="whole", product="conv", several=True)
+_add("torch", "gru_cell", reach="whole", product="matmul")
+for _name, _formula in {
+    "torch._int_mm": "int_mm",
+    "torch._scaled_mm": "scaled_mm",
+    "torch._weight_int8pack_mm": "weight_int8pack_mm",
+    "composite.int4_matmul": "unpacked_int4_matmul",
+}.items():
+    OPS[_name] = Op("axis", formula=_formula, formula_only=True)
+for _name, (_formula, _writes) in {
+    "torch._fused_sgd_": ("sgd", (0, 2)),
+    "torch._fused_adam_": ("adam", (0, 2, 3, 4)),
+    "torch._fused_adamw_": ("adamw", (0, 2, 3, 4)),
+    "torch._fused_adagrad_": ("adagrad", (0, 2)),
+    "torch._amp_foreach_non_finite_check_and_unscale_": ("unscaled", (0, 1)),
+    "torch._amp_update_scale_": ("updated_scale", (0, 1)),
+}.items():
+    OPS[_name] = Op(formula=_formula, formula_only=True, writes=_writes)
+for _name in FOREACH.split():
+    OPS[f"torch._foreach_{_name}"] = Op(several=True, in_place="function")
+_add("torch", "_foreach_norm _foreach_max", reach="whole", several=True)
+_add("torch", "_foreach_copy_ _foreach_zero_", exact=True)
+for _name, _definition in {
+    "linalg.qr": "qr",
+    "qr": "qr",
+    "geqrf": "geqrf",
+    "linalg.svd": "svd",
+    "svd": "old_svd",
+    "linalg.eigh": "eigh",
+    "linalg.eig": "eig",
+    "linalg.eigvals": "eigvals",
+    "linalg.lu": "lu",
+    "lu": "lu_factor",
+    "linalg.lu_factor": "lu_factor",
+    "linalg.lu_factor_ex": "lu_factor",
+    "linalg.lstsq": "lstsq",
+}.items():
+    _add("torch", _name, reach="whole", definition=f"{_definition}_defined")
+_amend("torch.linalg.lstsq", several=True)
+# A rounded quotient may cross a whole number, so their strategies give them whole operands.
+_amend("torch.floor_divide", exact=True)
+_amend("torch.arange", formula="arange")
+_amend("torch.where", outs=(None,))
+_amend("torch.masked_select torch.nonzero", outs=())  # Their results' shapes are not known.
+# Their examples are exact only by luck.
+_amend("torch.trace torch.float_power F.softshrink aten.native_dropout_backward", exact=False)
+# These work in one operand's own dtype before they promote.
+_amend("torch.ldexp Tensor.__rdiv__", pointwise=False)
+_amend("torch.istft", dtypes=("complex64",))
+_add("torch", "special.expit")
+_add("F", "lp_pool1d lp_pool2d affine_grid", reach="whole")
+# In integers these round a computed float, or take another algorithm.
 _amend(
-    """torch.std_mean torch.sort torch.topk torch.max torch.min torch.median torch.kthvalue torch.var_mean
+    "torch.linspace torch.logspace F.interpolate F.upsample_bilinear aten._upsample_bilinear2d_aa",
+    dtypes=FLOAT_TYPES,
+)
+
+_domain(
+    """linalg.solve linalg.solve_ex linalg.inv linalg.inv_ex linalg.det linalg.slogdet linalg.cond
+    linalg.matrix_power matrix_exp pinverse linalg.lstsq linalg.lu lu linalg.lu_factor
+    linalg.lu_factor_ex linalg.eig linalg.eigvals linalg.qr qr geqrf""",
+    Values("invertible"),
+)
+_domain(
+    """cholesky linalg.cholesky linalg.cholesky_ex cholesky_inverse logdet linalg.solve_triangular
+    linalg.ldl_factor linalg.ldl_factor_ex linalg.eigh linalg.eigvalsh linalg.pinv linalg.matrix_rank""",
+    Values("positive_definite"),
+)
+_domain("cholesky_solve triangular_solve", Values("positive_definite"), place=1)
+_domain("searchsorted", Values("ascending"))
+_domain("linalg.svd svd linalg.tensorinv linalg.tensorsolve", Values())
+_amend(
+    """torch.sort torch.topk torch.max torch.min torch.median torch.kthvalue torch.var_mean
     torch.split torch.chunk torch.unbind""",
     several=True,
 )
@@ -188,6 +300,10 @@ _amend(
     torch.index_put Tensor.index_add_ Tensor.scatter_add_ Tensor.index_put_ F.fold F.unfold F.embedding
     F.embedding_bag torch.index_select torch.gather torch.take_along_dim Tensor.__getitem__""",
     sums=True,
+)
+_amend(
+    "torch.softmax torch.log_softmax torch.logsumexp F.cross_entropy torch.exp torch.sigmoid",
+    takes_masks=True,
 )
 _amend("F.batch_norm", writes=(1, 2))
 _amend(

@@ -3,7 +3,7 @@
 import keyword
 import re
 
-from fuzzer.ops.table import may_run
+from fuzzer.ops.table import OPS, may_run
 from fuzzer.program.edits import leaves, needs
 from fuzzer.program.sizes import Dim, Size, shape_of, value_of
 from fuzzer.program.steps import Call, Input, Loop, Program, Step
@@ -56,6 +56,10 @@ def _amounts(step: Step) -> tuple[Dim, ...]:
 def _validate_call(call: Call) -> None:
     if not may_run(call.op):
         raise ValueError(f"it names the unknown op {call.op[:60]!r}")
+    if call.in_place and not (OPS[call.op].in_place and call.args):
+        raise ValueError(f"{call.op} has no in-place form")
+    if reserved := next(filter(keyword.iskeyword, call.kwargs), None):
+        raise ValueError(f"step {call.name} has the reserved keyword {reserved}")
     if call.backward and not set(call.backward.operands) <= set(call.operands()):
         raise ValueError(f"step {call.name} wants the gradient of something it doesn't use")
     for atom in call.atoms():

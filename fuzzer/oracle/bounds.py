@@ -12,7 +12,7 @@ from torch import Tensor
 from fuzzer.oracle import models
 from fuzzer.oracle.precision import TF32, Precision
 from fuzzer.oracle.reference import Reference
-from fuzzer.oracle.rounding import OVERFLOW, Rounding
+from fuzzer.oracle.rounding import OVERFLOW, PLAIN, Rounding
 
 MARGIN = 4.0  # On the most that an element has moved in any trial.
 _TRIALS = 32
@@ -119,7 +119,18 @@ class _Tally:
         """Where an overflow on the way makes a difference, the result may show that difference."""
         comparison = self.comparison
         differs = ~torch.isclose(overflowed, comparison.expected, rtol=1e-6, atol=0, equal_nan=True)
-        may = differs & (~overflowed.isinf() | ~comparison.got.isfinite())
+        self._pardon(differs & (~overflowed.isinf() | ~comparison.got.isfinite()))
+
+    def excuse_poles(self, rounded: Tensor) -> None:
+        """A rounded intermediate may land right on a pole, as a variance that underflows does."""
+        self._pardon(
+            ~rounded.isfinite()
+            & ~self.comparison.got.isfinite()
+            & self.comparison.expected.isfinite()
+        )
+
+    def _pardon(self, may: Tensor) -> None:
+        comparison = self.comparison
         if may.any():
             self.comparison = dataclasses.replace(
                 comparison,
@@ -158,6 +169,10 @@ class Simulation:
                 results = self._run(Rounding(precision, OVERFLOW))
                 for tally in tallies:
                     tally.excuse(results[tally.comparison.index])
+                if any(tally.comparison.error.isinf().any() for tally in tallies):
+                    results = self._run(Rounding(precision, PLAIN))
+                    for tally in tallies:
+                        tally.excuse_poles(results[tally.comparison.index])
                 tallies = [tally for tally in tallies if tally.excess(MARGIN)]
             if not tallies:
                 return None
@@ -183,8 +198,10 @@ class Simulation:
     def _run(self, rounding: Rounding) -> list[Tensor]:
         formula = self._reference.op.formula
         function = models.of_op(formula, rounding) if formula else None
-        # A backend may be a mode that takes over every bare kernel, even on the host.
-        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        try:
             results = self._reference.rerun(rounding.operand, function, rounding)
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            # The noise has made a matrix singular, or not finite.
+            results = [torch.full_like(one, math.nan) for one in self._reference.expected]
         self.met |= rounding.met
         return [real(result).double() for result in results]

@@ -25,7 +25,13 @@ _COLUMN_AXES = {"F.linear": -2, "torch.mm": -1, "torch.bmm": -1, "torch.matmul":
 
 def applies(reference: Reference) -> bool:
     call = reference.call
-    if call.op not in _COLUMN_AXES or call.backward or call.tiles or len(call.args) < 2:
+    if (
+        call.op not in _COLUMN_AXES
+        or call.backward
+        or call.tiles
+        or "out" in call.kwargs
+        or len(call.args) < 2
+    ):
         return False
     refs = [atom for atom in call.atoms() if isinstance(atom, Ref)]
     operands = list(reference.operands.values())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from fuzzer.ops.calls import is_inexact
 from fuzzer.ops.table import is_custom
 from fuzzer.oracle import mismatches
 from fuzzer.oracle.mismatches import describe
@@ -22,7 +23,7 @@ def wrong_dtype(got: Sequence[Tensor], reference: Reference, numerics: Numerics)
         return None
     usual = _usual_dtypes(reference)
     for index, result in enumerate(got):
-        if result.is_floating_point() and result.dtype not in usual(index):
+        if is_inexact(result) and result.dtype not in usual(index):
             # Torch has rules of its own for mixed types, so its word is final.
             with contextlib.suppress(RuntimeError, IndexError):
                 expected = reference.at_working_precision()[index].dtype
@@ -39,7 +40,7 @@ def _usual_dtypes(reference: Reference) -> Callable[[int], Collection[torch.dtyp
     asked = [
         atom.name or reference.program.dtype for atom in call.atoms() if isinstance(atom, DType)
     ]
-    floats = {tensor.dtype for tensor in operands.values() if tensor.is_floating_point()}
+    floats = {tensor.dtype for tensor in operands.values() if is_inexact(tensor)}
     if call.autocast:
         floats |= {getattr(torch, call.autocast), torch.float32}
     elif asked:
@@ -58,7 +59,11 @@ def wrong_form(got: Sequence[Tensor], reference: Reference, numerics: Numerics) 
             return mismatches.wrong_shape(index, result.shape, expected.shape)
         if is_custom(reference.call.op) and result.is_complex() == expected.is_complex():
             continue
-        both_float = result.is_floating_point() and expected.is_floating_point()
+        both_float = (
+            is_inexact(result)
+            and is_inexact(expected)
+            and result.is_complex() == expected.is_complex()
+        )
         if not both_float and result.dtype not in (
             expected.dtype,
             numerics.narrowed.get(expected.dtype),
@@ -71,15 +76,18 @@ def wrong_form(got: Sequence[Tensor], reference: Reference, numerics: Numerics) 
 
 def unequal(index: int, got: Tensor, reference: Reference) -> Mismatch | None:
     expected = reference.expected[index].to(got.dtype)
+    if got.is_floating_point() and got.element_size() == 1:  # Torch can hardly compare these.
+        got, expected = got.float(), expected.float()
     if torch.equal(got, expected):
         return None
     if (
         reference.op.picks
-        and not got.is_floating_point()
+        and index == len(reference.expected) - 1
+        and got.dtype in (torch.int64, torch.int32)
         and not reference.call.kwargs.get("stable")
     ):
-        source, dim = next(iter(reference.operands.values())), reference.call.kwargs["dim"]
-        assert isinstance(dim, int)
-        got, expected = (recipes.picked(source, found, dim) for found in (got, expected))
+        source, dim = next(iter(reference.operands.values())), reference.call.kwargs.get("dim")
+        if isinstance(dim, int) and source.dim():
+            got, expected = (recipes.picked(source, found, dim) for found in (got, expected))
     wrong = (got != expected) & ~(got.isnan() & expected.isnan())
     return describe(index, got, expected, wrong) if wrong.any() else None

@@ -7,8 +7,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from fuzzer.ops.calls import resolve
-from fuzzer.oracle import checksum, facts
+from fuzzer.ops.calls import is_inexact, resolve
+from fuzzer.oracle import checksum, factors, facts
 from fuzzer.oracle.bounds import MARGIN, Comparison, Excess, Simulation, is_plainly_right, real
 from fuzzer.oracle.mismatches import describe
 from fuzzer.oracle.numerics import Numerics
@@ -30,15 +30,24 @@ def judge(
     if checksum.applies(reference) and checksum.agrees(got[0], reference, numerics):
         return "passed"
     if wrong := facts.wrong_form(got, reference, numerics):
-        return wrong
+        return replace(wrong, by_formula=reference.by_formula and not reference.op.unfused)
     if reference.op.random:  # Its values are judged over several calls.
         return "passed"
+    if reference.op.definition and reference.gradient is None:
+        return factors.undefined(got, reference) or "passed"
+    # Even the size or the sign of a complex number takes arithmetic.
+    is_complex = any(operand.is_complex() for operand in reference.operands.values())
+    is_exact = (
+        reference.op.exact
+        and reference.gradient is None
+        and not (is_complex and reference.op.pointwise)
+    )
     rounded = []
     for index, result in enumerate(got):
-        is_inexact = result.is_floating_point() or result.is_complex()
-        if is_inexact and not (reference.op.exact and reference.gradient is None):
+        if is_inexact(result) and not is_exact:
             rounded += [index] * bool(result.numel())
         elif wrong := facts.unequal(index, result, reference):
+            wrong = replace(wrong, by_formula=reference.by_formula)
             return "inconclusive" if may_be_fused(reference, numerics) else wrong
     return _judge_rounded(got, rounded, reference, numerics, nan_defined) if rounded else "passed"
 
@@ -131,7 +140,10 @@ def _mismatch(
 ) -> Mismatch:
     """With a tolerance that a script can use."""
     one, allowed = excess.comparison, excess.allowed
-    by_formula = reference.by_formula and _needs_formula(excess, reference)
+    by_formula = reference.by_formula and (
+        (reference.op.formula_only and not reference.op.unfused)
+        or _needs_formula(excess, reference)
+    )
     common = {"by_formula": by_formula, "complex": reference.expected[one.index].is_complex()}
     if excess.allowed_bias:
         found = describe(one.index, one.got, one.expected, one.error > 0, one.error)

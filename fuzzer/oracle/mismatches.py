@@ -29,9 +29,13 @@ def describe(
         last=tuple(int(line[-1]) for line in lines),
         worst=worst,
         picture=picture(wrong),
-        got=f"{got[worst].item():.7g}",
-        expected=f"{expected[worst].item():.7g}",
+        got=_shown(got[worst].item()),
+        expected=_shown(expected[worst].item()),
     )
+
+
+def _shown(value: complex) -> str:
+    return str(int(value)) if isinstance(value, int) else f"{value:.7g}"
 
 
 def wrong_shape(index: int, got: Sequence[int], expected: Sequence[int]) -> Mismatch:

@@ -27,13 +27,9 @@ ROUNDOFFS = {
 
 def may_be_fused(reference: Reference, numerics: Numerics) -> bool:
     program = reference.program
-    return (
-        numerics.fuses
-        and program.deferred
-        and any(
-            operand.is_floating_point() and isinstance(program.step(ref.name), Call)
-            for ref, operand in reference.operands.items()
-        )
+    return (reference.call.region == "compile" or (numerics.fuses and program.deferred)) and any(
+        operand.is_floating_point() and isinstance(program.step(ref.name), Call)
+        for ref, operand in reference.operands.items()
     )
 
 
@@ -67,11 +63,13 @@ class Precision:
         return 2.0**-24 if self.working == torch.float16 else torch.finfo(self.working).tiny
 
     @property
+    def narrowest(self) -> torch.dtype:
+        """The type whose range every intermediate has."""
+        return torch.float32 if self.widens and self.working in HALVES else self.working
+
+    @property
     def largest(self) -> float:
-        """Above this, an intermediate overflows."""
-        return torch.finfo(
-            torch.float32 if self.widens and self.working in HALVES else self.working
-        ).max
+        return torch.finfo(self.narrowest).max
 
     @classmethod
     def of(cls, reference: Reference, got: Sequence[Tensor], numerics: Numerics) -> "Precision":
@@ -84,11 +82,16 @@ class Precision:
         working = max(dtypes & ROUNDOFFS.keys(), key=ROUNDOFFS.__getitem__)
         # Until torch 2.5, attention's math backend stayed in half.
         widens = op.widens and gradient is None and (torch.__version__ >= "2.5" or not op.unfused)
+        finer = (
+            ROUNDOFFS.get(t.real.dtype, 1) < ROUNDOFFS[working] for t in reference.operands.values()
+        )
+        if op.product == "conv" and "conv" in numerics.tf32:  # Its library may run it as products.
+            numerics = dataclasses.replace(numerics, tf32=numerics.tf32 | {"matmul"})
         return cls(
             numerics,
             working,
             widens,
-            bool(call.autocast),
+            bool(call.autocast) or any(finer),
             may_be_fused(reference, numerics),
             one_pass_variance=numerics.one_pass_variance,
         )

@@ -2,13 +2,24 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from fuzzer.ops.calls import HOST, Binding, Operands, gradients, resolve_for_host, with_leaves
+from fuzzer.ops import forms
+from fuzzer.ops.calls import (
+    HOST,
+    Binding,
+    Operands,
+    function_of,
+    gradients,
+    is_inexact,
+    resolve_for_host,
+    with_leaves,
+)
 from fuzzer.ops.table import OPS
 from fuzzer.program.steps import Call, Program
 from fuzzer.runtime import formulas, recipes
@@ -21,7 +32,7 @@ class Reference:
     def __init__(self, call: Call, program: Program, operands: Operands, by_formula: bool) -> None:
         self.call, self.program, self.operands = call, program, operands
         self.op = OPS[call.op]
-        self.by_formula = self.op.formula is not None and (by_formula or self.op.unfused)
+        self.by_formula = self.op.formula is not None and (by_formula or self.op.formula_only)
         self.gradient: Tensor | None = None
         self._first_run: tuple[Operands, list[Tensor]] | None = None
 
@@ -51,12 +62,11 @@ class Reference:
 
     def at_working_precision(self) -> list[Tensor]:
         """What the CPU's own kernel gives for the device's dtypes."""
-
-        def plain(tensor: Tensor) -> Tensor:
-            return tensor.clone(memory_format=torch.contiguous_format)
-
-        leaves, results = self._forward(plain, resolve_for_host(self.call.op), widen=False)
-        return self._finish(leaves, results, plain)
+        call = self.call
+        function = function_of(call) if call.in_place else resolve_for_host(call.op)
+        leaves = with_leaves(call, {ref: _plain(t) for ref, t in self.operands.items()})
+        results = Binding.of(call, self.program, leaves, HOST, widen=False).run(function)
+        return self._finish(leaves, results * 3 if call.tiles else results, _plain)
 
     def in_channels_last(self) -> list[Tensor]:
         """The CPU's other kernels for images. Sometimes it is the contiguous one that is wrong."""
@@ -87,13 +97,19 @@ class Reference:
         prepare: Callable[[Tensor], Tensor],
         function: Callable[..., Any],
         mode: Interceptor | None = None,
-        widen: bool = True,
     ) -> tuple[Operands, list[Tensor]]:
-        leaves = with_leaves(self.call, {ref: prepare(t) for ref, t in self.operands.items()})
-        binding = Binding.of(self.call, self.program, leaves, HOST, widen and not self.op.exact)
-        with mode or contextlib.nullcontext():
-            results = binding.run(self.call, function)
-        return leaves, results * 3 if self.call.tiles else results
+        """Of the plain form of the call, since the CPU's other forms have bugs of their own."""
+        call, prepare = forms.functional(self.call), _plain if self.op.own_dtype else prepare
+        leaves = with_leaves(call, {ref: prepare(self.operands[ref]) for ref in call.operands()})
+        binding = Binding.of(call, self.program, leaves, HOST, widen=not self.op.exact)
+        with _under(mode):
+            results = binding.run(function)
+        for place, ref in enumerate(forms.targets(self.call)):
+            if self.operands[ref].is_complex():
+                results[place] = results[place].to(torch.complex128)
+            elif not is_inexact(results[place]):
+                results[place] = results[place].to(self.operands[ref].dtype)
+        return leaves, results * 3 if call.tiles else results
 
     def _finish(
         self,
@@ -105,5 +121,25 @@ class Reference:
         if self.gradient is None:
             return [result.detach() for result in results]
         gradient = prepare(self.gradient).to(results[0].dtype)
-        with mode or contextlib.nullcontext():
+        with _under(mode):
             return gradients(self.call, leaves, results[0], gradient)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def _under(mode: Interceptor | None) -> Iterator[None]:
+    """And no other: a backend may be a mode that takes over every bare kernel, even on the host."""
+    if mode is None and not (
+        torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    ):
+        yield
+        return
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        mode or contextlib.nullcontext(),
+    ):
+        yield

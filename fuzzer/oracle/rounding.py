@@ -37,12 +37,18 @@ _ABSOLUTE = re.compile("erfc?|tanh|sin|cos|log(2|10)?")
 # Fused kernels that add to 1 and then take it away, so that their error doesn't shrink with the result.
 _THROUGH_ONE = re.compile(
     "logcumsumexp|logaddexp2?|log_sigmoid_forward|softplus|c?elu|binary_cross_entropy"
+    "|special_(.*polynomial.*|airy_ai|(spherical_)?bessel.*)"
 )
 _WHOLE = ("logcumsumexp", "arange", "celu")  # Wrappers that are better judged as one kernel.
+# These scale an exponential down, which may overflow first.
+_REACHES = {"sinh": 0.49, "cosh": 0.49, "i0": 0.03, "i1": 0.03}
+# These mix a whole matrix, so a small element is off by as much as a large one.
+_FACTORS = re.compile("linalg_(eigh?|eigvals|svd|qr|lstsq|matrix_exp)|geqrf")
 _USUAL_ULPS = 4
 _WINOGRAD = 4  # Roundoffs of the largest sum nearby, which its transforms spread around.
 _POOL = 16381
 _LOUD = 2.5  # Louder noise finds jumps, as when a saturated softmax switches keys.
+PLAIN = -2  # The trial in which every intermediate is really rounded to the working type.
 OVERFLOW = -1  # The trial in which nothing is rounded, and all that can overflow does.
 
 
@@ -58,7 +64,9 @@ class Rounding(Interceptor):
 
     def __init__(self, precision: Precision, trial: int) -> None:
         super().__init__()
-        self.precision, self._overflows = precision, trial == OVERFLOW
+        self.precision, self._overflows, self._is_plain = precision, trial < 0, trial == PLAIN
+        self._decomposes = trial < 0 or trial % 4 == 1
+        self._unfolding: set[Any] = set()
         self._random = random.Random(trial)
         # Equal values round alike, so their errors need not cancel.
         self._by_value = trial % 2 == 1
@@ -90,9 +98,11 @@ class Rounding(Interceptor):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, kernels.plain_name(func)
-        if not kernels.launches_kernel(func) or _EXACT.fullmatch(name) or _only_selects(name, args):
+        is_complex = any(isinstance(arg, Tensor) and arg.is_complex() for arg in args)
+        is_exact = _EXACT.fullmatch(name) and not (is_complex and name in ("abs", "sgn"))
+        if not kernels.launches_kernel(func) or is_exact or _only_selects(name, args):
             return func(*args, **kwargs)
-        if model := models.of_kernel(name, func, args, kwargs):
+        if not is_complex and (model := models.of_kernel(name, func, args, kwargs)):
             with self:
                 return model()
         if sums.is_sum(name):
@@ -100,6 +110,23 @@ class Rounding(Interceptor):
         if kernels.is_wrapper(func, "cpu") and not func._schema.is_mutable and name not in _WHOLE:
             with contextlib.suppress(RuntimeError, TypeError), self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if name == "trilinear":
+            with self:
+                return func._op_dk(
+                    torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional, *args, **kwargs
+                )
+        if (
+            self._decomposes
+            and func not in self._unfolding
+            and (steps := _decomposition(name, func))
+        ):
+            self._unfolding.add(func)  # Some end in the very kernel that they stand for.
+            try:
+                with contextlib.suppress(Exception), self:
+                    if (result := steps(*args, **kwargs)) is not NotImplemented:
+                        return result
+            finally:
+                self._unfolding.remove(func)
         return self._other(name, func, args, kwargs)
 
     def blur(self, tensor: Tensor, amount: Tensor) -> Tensor:
@@ -117,24 +144,26 @@ class Rounding(Interceptor):
         shake = 0 if is_simple else 2 * precision.inner if is_function else self._step(name)
         self.roundings += bool(shake)
         written = args[0] if func._schema.is_mutable else None
-        args = [self._shaken(arg, shake, arg is written) for arg in args] if shake else args
+        as_matrix = _FACTORS.fullmatch(name) is not None
+        args = (
+            [self._shaken(arg, shake, arg is written, as_matrix) for arg in args] if shake else args
+        )
         if self._overflows and is_simple and _inexact(args):
             args = [self._as_float(arg) for arg in args]
         result = func(*args, **kwargs)
-        for one in _inexact(result):
+        for one in _inexact(result)[: 1 if "multilabel" in name else None]:  # It saves a mask.
             size = one.abs().nan_to_num_(0, 0)
             amount = size * self._step(name)
             if _ABSOLUTE.fullmatch(name) or _THROUGH_ONE.fullmatch(name):
                 amount += 4 * precision.inner if is_function else self._step(name)
-            if not (is_simple or is_function or _is_pointwise(name, func, args, one)):
+            if not (is_simple or is_function or _is_pointwise(name, func)):
                 amount = self._unknown(name, args, one, amount)
-            # These halve an exponential, which may overflow first.
-            self._round(one, amount, reach=0.49 if name in ("sinh", "cosh") else 0.99)
+            self._round(one, amount, reach=_REACHES.get(name.rpartition("_")[2], 0.99))
         return result
 
     def _step(self, name: str) -> float:
         """The relative error of one kernel. The margin for a finding is four times this."""
-        ulps = self.precision.numerics.ulps.get(name, _USUAL_ULPS)
+        ulps = self.precision.numerics.ulps.get(name, _USUAL_ULPS * (4 if "special" in name else 1))
         return self.precision.roundoff + ulps * self.precision.inner
 
     def _unknown(self, name: str, args: Any, result: Tensor, amount: Tensor) -> Tensor:
@@ -189,7 +218,7 @@ class Rounding(Interceptor):
                 drift = coherent * (terms.number * unit / 4).clamp(max=0.25) * inexact
                 if self._by_value and not self._overflows:  # It goes one way in every element.
                     share = self._random.choice((-1, 1)) * self._random.uniform(0.5, 1.5)
-                    one.sub_(one.sign() * drift * self.gain * share)
+                    one.sub_(one.sgn() * drift * self.gain * share)
                 else:
                     amount += drift
             if sums.resamples(name):
@@ -200,6 +229,10 @@ class Rounding(Interceptor):
                 amount += mixing.clamp(max=0.12) if whole else mixing
             if self._overflows:
                 self._overflow_sum(name, one, size + 3 * terms.typical, terms)
+                if (
+                    name == "cumsum" and one.dim() and one.is_floating_point()
+                ):  # It is carried along.
+                    one.add_(one.where(one.isinf(), 0).cumsum(args[1]))
             self._round(one, amount + 2.0**-15 * bool(flushes and not whole))
         return result
 
@@ -208,7 +241,8 @@ class Rounding(Interceptor):
         scale = terms.number if is_mean and not self.precision.widens else 1  # It may divide last.
         partials = torch.minimum(reach, terms.total) * scale
         too_large = (partials > self.precision.largest) & result.isfinite()
-        result.copy_(torch.where(too_large, result.sign().add_(0.5).sign_() * math.inf, result))
+        if result.is_floating_point():
+            result.copy_(torch.where(too_large, result.sign().add_(0.5).sign_() * math.inf, result))
 
     def _as_float(self, arg: Any) -> Any:
         """Beside a float, a tensor of counts is converted to the working type, and may overflow."""
@@ -218,14 +252,27 @@ class Rounding(Interceptor):
             arg.abs() > self.precision.largest, arg.double() * math.inf, arg.double()
         )
 
-    def _shaken(self, arg: Any, step: float, in_place: bool) -> Any:
-        if not isinstance(arg, Tensor) or arg.dtype != torch.float64 or not arg.numel():
+    def _shaken(self, arg: Any, step: float, in_place: bool, as_matrix: bool) -> Any:
+        if (
+            not isinstance(arg, Tensor)
+            or arg.dtype not in (torch.float64, torch.complex128)
+            or not arg.numel()
+        ):
             return arg
-        return self._move(arg if in_place else arg.clone(), arg.abs().nan_to_num_(0, 0) * step)
+        size = arg.abs().nan_to_num_(0, 0)
+        size = (
+            size.amax((-2, -1), keepdim=True).expand_as(size)
+            if as_matrix and arg.dim() > 1
+            else size
+        )
+        return self._move(arg if in_place else arg.resolve_conj().clone(), size * step)
 
     def _round(self, result: Tensor, amount: Tensor, reach: float = 0.99) -> None:
         self.roundings += 1
-        if self._overflows:
+        if self._is_plain:
+            if result.is_floating_point():
+                result.copy_(result.to(self.precision.narrowest))
+        elif self._overflows:
             too_large = result.abs() > reach * self.precision.largest
             result.copy_(torch.where(too_large, result * math.inf, result))
         else:
@@ -264,13 +311,23 @@ def _inexact(result: Any) -> list[Tensor]:
     return [one for one in tensors if one.is_floating_point() or one.is_complex()]
 
 
+def _decomposition(name: str, func: Any) -> Any:
+    """Torch's own account of what a fused kernel does inside, for one that has no model here."""
+    is_known = _ARITHMETIC.fullmatch(name) or _FUNCTIONS.fullmatch(name) or name in _WHOLE
+    if is_known or func._schema.is_mutable or "fft" in name:
+        return None
+    if _is_pointwise(name, func) and not name.endswith("loss_backward"):
+        return None
+    return torch._decomp.decomposition_table.get(func)
+
+
 def _only_selects(name: str, args: Sequence[Any]) -> bool:
     if name == "scatter_reduce":
         return args[4] in ("amax", "amin")
     return name.startswith("index_put") and not any(arg is True for arg in args[3:4])
 
 
-def _is_pointwise(name: str, func: Any, args: Sequence[Any], result: Tensor) -> bool:
+def _is_pointwise(name: str, func: Any) -> bool:
     """Torch's tag is missing from most activations' gradients."""
     if getattr(torch.Tag, "pointwise", None) in func.tags:
         return True

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fuzzer.ops.calls import is_inexact
+
 PRODUCTS = "mm addmm bmm baddbmm addbmm mv addmv dot vdot".split()
 CONVOLUTIONS = ("convolution", "convolution_backward")
 # Each term is a product of operands' elements, so the kernel sums their squares if given squares.
@@ -23,7 +25,9 @@ _WEIGHTED = re.compile(
     "|upsample_(bi|tri)?(linear|cubic).*"
 )
 # Any GPU adds these up with atomics, in the result's own type.
-_ATOMIC = re.compile(r"index_.*|scatter_.*|col2im|embedding_bag.*|.*_backward")
+_ATOMIC = re.compile(
+    r"index_.*|scatter_.*|col2im|embedding_bag.*|.*_backward|addbmm|segment_reduce"
+)
 _RESAMPLING = re.compile("grid_sampler.*|upsample_(bi|tri)?(linear|cubic).*")
 _SAMPLE = 256
 
@@ -55,6 +59,8 @@ def resamples(name: str) -> bool:
 
 def terms(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Terms | None]:
     """One for each result, or None where that is no sum."""
+    args = [arg.abs() if isinstance(arg, Tensor) and arg.is_complex() else arg for arg in args]
+    kwargs = {k: torch.float64 if v is torch.complex128 else v for k, v in kwargs.items()}
     if is_plain(name):
         squared = {k: v * v if k in ("alpha", "beta") else v for k, v in kwargs.items()}
         unscaled = {k: int(v != 0) if k in ("alpha", "beta") else v for k, v in kwargs.items()}
@@ -77,8 +83,8 @@ def terms(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def are_whole(args: Sequence[Any]) -> bool:
-    floats = (arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point())
-    return all(torch.equal(x, x.round()) for x in floats)
+    floats = (arg for arg in args if isinstance(arg, Tensor) and is_inexact(arg))
+    return all(not x.is_complex() and torch.equal(x, x.round()) for x in floats)
 
 
 def are_repetitive(name: str, args: Sequence[Any]) -> bool:

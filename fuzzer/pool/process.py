@@ -197,7 +197,9 @@ class Worker:
         at = self._progress.read()
         step = next((step for step in program.steps if step.name == at.step), None)
         name, op = (step.name, failing_op(step, at.phase)) if step else ("", "open")
-        failure = Failure(symptom, name, op, at.phase, message, at.backward, cause)
+        failure = Failure(
+            symptom, name, op, at.phase, message, at.backward, cause, region=at.region
+        )
         if program.steps and (step is None or at.phase in ("reference", "idle")):
             if symptom == "hang":
                 return Outcome("lost", reason=f"the CPU reference made {message}", retire=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
 from fuzzer.program.sizes import Size, names_in, substitute
 from fuzzer.program.steps import Action, Call, DType, Input, Loop, Program, Ref, Step
@@ -27,8 +27,16 @@ def rewrite(node: _Node, change: Callable[[Any], Any]) -> _Node:
 
 
 def leaves(node: object) -> list[Size | Ref | DType]:
-    found: list[Size | Ref | DType] = []
-    rewrite(node, found.append)
+    found, unread = [], [node]
+    while unread:
+        if isinstance(node := unread.pop(), Size | Ref | DType):
+            found.append(node)
+        elif isinstance(node, tuple):
+            unread += node
+        elif isinstance(node, dict):
+            unread += node.values()
+        elif isinstance(node, Struct):
+            unread += astuple(node)
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fuzzer.program.rules import Kernel
-from fuzzer.program.steps import Input, Program, Ref, Step, op_of
+from fuzzer.program.steps import Input, Program, Ref, Region, Step, op_of
 
 Symptom = Literal["crash", "hang", "error", "wrong", "imprecise", "overwrite", "freeze"]
 # "reference" is all of our own work on the host.
@@ -28,6 +28,11 @@ Verdict = Literal[
     "fuzzer error",  # Our own code raised. It says nothing of the device.
 ]
 SILENT: tuple[Symptom, ...] = ("wrong", "imprecise", "overwrite")  # The worker survives these.
+REGIONS = {
+    "stream": "on a side stream",
+    "compile": "under torch.compile",
+    "graph": "in a replayed graph",
+}
 HALF_SUMS = "its sums are kept in half precision"
 
 BETWEEN_CALLS = "between calls"  # The op of a death that no call is known to have caused.
@@ -52,6 +57,7 @@ class Mismatch(Struct, frozen=True, omit_defaults=True):
     atol: float = 0.0
     worst_only: bool = False  # The tolerance holds only at `worst`.
     by_formula: bool = False  # The reference was the textbook formula.
+    by_definition: bool = False  # `result` is among what defines a factorisation.
     picture: tuple[str, ...] = ()  # Rows of `#` for wrong and `.` for right.
     victim: Ref | None = None  # The tensor that was overwritten.
     kind: Literal["values", "shape", "dtype", "missing", "random"] = "values"
@@ -72,10 +78,14 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     cause: str = ""  # Set where one cause breaks any op, as a missing kernel binary does.
     mismatch: Mismatch | None = None
     stderr: str = ""
+    region: Region | None = None  # Where it failed, having passed when run as usual.
     instead: Program | None = None  # The real culprit was a transfer, which this shows alone.
 
     def way(self) -> str:
         """Equal for failures of the same kind, whatever their sizes and addresses."""
+        return self.symptom_in_full() + (f" {REGIONS[self.region]}" if self.region else "")
+
+    def symptom_in_full(self) -> str:
         if self.mismatch and self.symptom == "imprecise":
             return f"imprecise: {self.mismatch.excuse}"
         if self.mismatch and self.mismatch.kind != "values":

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from fuzzer.program.outcomes import Phase
+from fuzzer.program.steps import Region
 
 _PHASES: tuple[Phase, ...] = get_args(Phase)
-_RECORD = struct.Struct("<QIIB?48sd")
+_REGIONS: tuple[Region | None, ...] = (None, *get_args(Region))
+_RECORD = struct.Struct("<QIIB?48sdB")
 
 
 class Position(NamedTuple):
@@ -22,6 +24,7 @@ class Position(NamedTuple):
     backward: bool
     step: str
     entered: float = 0  # By `perf_counter`.
+    region: Region | None = None
 
 
 class Progress:
@@ -30,6 +33,7 @@ class Progress:
             self._memory = mmap.mmap(file.fileno(), _RECORD.size)
         self.request, self.attempt, self.step, self.backward = 0, 0, "", False
         self.phase: Phase = "start"
+        self.region: Region | None = None
         self._ticks = 0
         self.device_seconds = self.entered = 0.0
 
@@ -45,7 +49,13 @@ class Progress:
             self.device_seconds += now - self.entered
         self.entered = now
         self.phase = phase
-        place = _PHASES.index(phase), self.backward, self.step.encode(), now
+        place = (
+            _PHASES.index(phase),
+            self.backward,
+            self.step.encode(),
+            now,
+            _REGIONS.index(self.region),
+        )
         _RECORD.pack_into(self._memory, 0, self._ticks, self.request, self.attempt, *place)
 
     @contextlib.contextmanager
@@ -57,9 +67,13 @@ class Progress:
         self.enter(outer)
 
     def read(self) -> Position:
-        ticks, request, attempt, phase, backward, step, entered = _RECORD.unpack_from(self._memory)
+        ticks, request, attempt, phase, backward, step, entered, region = _RECORD.unpack_from(
+            self._memory
+        )
         name = step.rstrip(b"\0").decode(errors="replace")
-        return Position(ticks, request, attempt, _PHASES[phase], backward, name, entered)
+        return Position(
+            ticks, request, attempt, _PHASES[phase], backward, name, entered, _REGIONS[region]
+        )
 
     def close(self) -> None:
         self._memory.close()

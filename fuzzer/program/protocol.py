@@ -41,6 +41,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     measure: bool = False  # Report `device_seconds` and `peak_bytes`.
     evidence: bool = False  # Report `tensors` and `launched`.
     most_bytes: int = 0  # Of host memory, for a program whose declared sizes may be lies.
+    on_host: bool = False  # Run it on the CPU instead, to see whether that fails too.
     focus: Focus | None = None
     avoid: tuple[Avoid, ...] | None = ()  # None: as in the last request.
 

@@ -23,6 +23,7 @@ class RecordedCall(Struct, frozen=True, tag="call", omit_defaults=True):
     kwargs: dict[str, Arg] = {}
     operands: tuple[Operand, ...] = ()
     autocast: str | None = None
+    in_place: bool = False
     uncovered: str = ""  # Why no program can make this call.
 
     def __str__(self) -> str:

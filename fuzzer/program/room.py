@@ -24,4 +24,5 @@ class Room:
         load = program.load()
         # Host and device may be the same memory.
         tiled = load.tiled * _ITEM_BYTES.get(program.dtype, 8) * 2.2
-        return load.elements <= self.elements() and tiled <= min(self.host, self.device)
+        elements = load.elements * (2 if "complex" in program.dtype else 1)
+        return elements <= self.elements() and tiled <= min(self.host, self.device)

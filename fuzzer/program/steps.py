@@ -10,13 +10,21 @@ from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import Dim, Shape, Size
 
 TypeName = Literal[
-    "float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
-]
+    "float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool",
+    "complex64", "complex128", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2",
+]  # fmt: skip
 FLOAT_TYPES: tuple[TypeName, ...] = ("float32", "float16", "bfloat16", "float64")
 INTEGER_TYPES: tuple[TypeName, ...] = ("int64", "int32", "int16", "int8", "uint8")
+COMPLEX_TYPES: tuple[TypeName, ...] = ("complex64", "complex128")
+INEXACT_TYPES = (*FLOAT_TYPES, *COMPLEX_TYPES)
+# Torch stores, moves and casts these, but hardly computes in them.
+STORAGE_TYPES: tuple[TypeName, ...] = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
+Attention = Literal["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"]
+Region = Literal["stream", "compile", "graph"]
 PAUSE_SECONDS = 1
 _SMALL_ELEMENTS = 2**18
 Name = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,47}\Z")]
+Keyword = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,47}\Z")]
 
 
 class Ref(Struct, frozen=True, tag="ref", omit_defaults=True):
@@ -38,8 +46,22 @@ class Place(Struct, frozen=True, tag="place"):
     host: bool
 
 
+class Slice(Struct, frozen=True, tag="slice", omit_defaults=True):
+    start: Dim | None = None
+    stop: Dim | None = None
+    step: int | None = None
+
+
+class Constant(Struct, frozen=True, tag="constant"):
+    """`...`, or a memory format."""
+
+    name: Literal[
+        "Ellipsis", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"
+    ]
+
+
 DEVICE, HOST = Place(host=False), Place(host=True)
-Atom = None | bool | int | float | str | Size | Ref | DType | Place
+Atom = None | bool | int | float | str | Size | Ref | DType | Place | Slice | Constant
 Arg = Atom | tuple[Atom, ...]
 
 
@@ -47,8 +69,9 @@ class Values(Struct, frozen=True, omit_defaults=True):
     """A recipe for a tensor's contents. Each kind is a function in `fuzzer.runtime.recipes`."""
 
     kind: Literal[
-        "uniform", "sparse", "constant_rows", "nonfinite", "integers", "distinct", "keep_mask"
-    ] = "uniform"
+        "uniform", "sparse", "constant_rows", "nonfinite", "integers", "distinct", "keep_mask",
+        "lowest_mask", "masked", "wide", "ascending", "invertible", "positive_definite",
+    ] = "uniform"  # fmt: skip
     low: float | int = -2.0
     high: float | int | Size = 2.0
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
@@ -69,6 +92,18 @@ class Input(Struct, frozen=True, tag="input", omit_defaults=True):
     on_host: bool = False
     pinned: bool = False
     non_blocking: bool = False
+    fixed_layout: bool = False  # The op takes no other.
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether an axis of stride 0 leaves it valid."""
+        structured = self.values.kind in ("invertible", "positive_definite")
+        return not (self.written or self.fixed_layout or structured)
+
+    def allows(self, layout: Layout) -> bool:
+        if self.fixed_layout:
+            return layout == self.layout
+        return layout.expanded is None or self.may_repeat
 
 
 class Backward(Struct, frozen=True, omit_defaults=True):
@@ -85,14 +120,16 @@ class Call(Struct, frozen=True, tag="call", omit_defaults=True):
     name: Name
     op: str
     args: tuple[Arg, ...] = ()
-    kwargs: dict[Name, Arg] = {}
+    kwargs: dict[Keyword, Arg] = {}
     shape: Shape | None = None  # Of the first result, where the strategy knows it.
     work: Dim = 0  # Multiply-adds.
     scratch: Dim = 0  # Elements of intermediates and of results that `shape` leaves out.
     backward: Backward | None = None
     autocast: Literal["float16", "bfloat16"] | None = None
-    attention: Literal["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"] | None = None
+    attention: Attention | None = None
     tiles: Dim = 0  # Repeat the first operand's rows on the device, to sizes the host can't check.
+    in_place: bool = False  # Use the form that writes the result into the first argument.
+    region: Region | None = None  # After running as usual, it runs again there with its neighbours.
 
     def atoms(self) -> Iterator[Atom]:
         for arg in (*self.args, *self.kwargs.values()):
@@ -139,6 +176,9 @@ class Program(Struct, frozen=True, omit_defaults=True):
 
     def calls(self) -> list[Call]:
         return [step for step in self.steps if isinstance(step, Call)]
+
+    def compiles(self) -> bool:
+        return any(call.region == "compile" for call in self.calls())
 
     def has_loop(self) -> bool:
         return any(isinstance(step, Loop) for step in self.steps)
@@ -201,10 +241,12 @@ def label(step: Step) -> str:
 
 
 def short_name(op: str) -> str:
-    return op.rpartition(".")[2].replace("__getitem__", "index")
+    *_, space, name = "", *op.split(".")
+    name = {"__getitem__": "index", "__setitem__": "assign"}.get(name, name.replace("__", ""))
+    return f"{space}_{name.lstrip('_')}" if space in ("masked", "windows") else name.lstrip("_")
 
 
 def plain_values(dtype: TypeName) -> Values:
-    if dtype in FLOAT_TYPES:
+    if "float" in dtype or dtype in COMPLEX_TYPES:
         return Values()
-    return Values("integers", 0 if dtype in ("uint8", "bool") else -9, 2 if dtype == "bool" else 10)
+    return Values("integers", -9 * dtype.startswith("int"), 2 if dtype == "bool" else 10)

@@ -43,7 +43,8 @@ def render(findings: Sequence[Finding], status: Status | None, damaged: Sequence
     live = [finding for finding in confirmed if not finding.fixed_on]
     return environment.get_template("page.html").render(
         status=status,
-        broken=[finding for finding in live if not finding.imprecise],
+        broken=[finding for finding in live if not finding.is_apart],
+        upstream=[finding for finding in live if finding.upstream],
         imprecise=[finding for finding in live if finding.imprecise],
         fixed=[finding for finding in confirmed if finding.fixed_on],
         unsure=[finding for finding in findings if finding.status != "confirmed"],

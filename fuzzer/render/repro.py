@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from fuzzer.backends import backend_of, switches
 from fuzzer.corpus.finding import Finding
+from fuzzer.ops import forms
 from fuzzer.ops.table import OPS, is_custom
 from fuzzer.program.cases import Case
 from fuzzer.program.flags import changed_flags, flag_statement
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import SILENT, Mismatch
 from fuzzer.program.stacks import Stack
-from fuzzer.program.steps import FLOAT_TYPES, Action, Call, Input, Ref, Step
+from fuzzer.program.steps import FLOAT_TYPES, INTEGER_TYPES, Action, Call, Input, Ref, Step
 from fuzzer.render.source import helpers_for
 from fuzzer.render.statements import Statements, indented, variable
 
@@ -139,6 +140,8 @@ class _Body:
         if isinstance(step, Action):
             return self._write.action(step)
         assert isinstance(step, Call)
+        if step.region and self._failure.region:
+            return self._region(forms.regions_of(self._program.steps).get(step.name, []))
         before, after = self._checks(step) if failing and self._compares else ([], [])
         lines = self._write.run(step)
         differentiates = step.backward and (not failing or self._failure.backward)
@@ -155,6 +158,11 @@ class _Body:
             return lines
         reads_at_once = self._compares and failing and "non_blocking" not in step.kwargs
         return [*before, *lines, *([] if reads_at_once else self._waits), *after]
+
+    def _region(self, group: list[Call]) -> list[str]:
+        failing = (call for call in group if call.name == self._failure.step and self._compares)
+        checks = [line for call in failing for part in self._checks(call) for line in part]
+        return [*self._write.region(group), *checks] if group else []
 
     def _input(self, step: Input, failing: bool) -> list[str]:
         name, made = variable(step.name), self._write.host_input(step)
@@ -177,7 +185,7 @@ class _Body:
             return self._program.deferred and step.name == self._mismatch.victim.name
         calls = self._program.calls()
         uses = any(c.name == self._failure.step and Ref(step.name) in c.operands() for c in calls)
-        return uses and not any(OPS[c.op].writes for c in calls if c.name != self._failure.step)
+        return uses and not any(forms.written(c) for c in calls if c.name != self._failure.step)
 
     def _unchanged(self, host: str, tensor: str, plain: bool) -> list[str]:
         if plain or self._opaque:
@@ -198,29 +206,32 @@ class _Body:
                 return before, [f"got, expected = {tensor}.cpu(), before", *self._verdict()]
             before = [f'before = storage({tensor}).to("cpu", copy=True)']
             after = [f"got, expected = storage({tensor}).cpu(), before"]
-            if OPS[call.op].writes and victim in call.args[:3]:  # Only its gaps must be unchanged.
+            if victim in forms.written(call):  # Only its gaps must be unchanged.
                 view = f"{tensor}.shape, {tensor}.stride(), {tensor}.storage_offset()"
                 after.append(f"expected.as_strided({view}).copy_(got.as_strided({view}))")
             return before, after + self._verdict()
-        before = [self._reference_operand(call, ref) for ref in call.operands()]
-        if span := OPS[call.op].random:
-            if self._mismatch.kind == "random":
-                return before, self._randomness(call, span)
+        if (span := OPS[call.op].random) and self._mismatch.kind == "random":
+            saved = [
+                f"{_saved_name(ref)} = {self._download(self._write.tensor(ref), True)}"
+                for ref in call.operands()
+            ]
+            return saved, self._randomness(call, span)
+        before = [self._reference_operand(call, ref) for ref in forms.functional(call).operands()]
         formula = OPS[call.op].formula if self._mismatch.by_formula else None
         reference = self._write.expression(call, _reference_name, True, formula)
-        before.append(f"{_reference_name(Ref(call.name))} = {reference}")
+        before += self._write.assignment(
+            call, _reference_name(Ref(call.name)), reference, _reference_name, True
+        )
         return before, self._comparison(call)
 
     def _randomness(self, call: Call, span: tuple[float, float]) -> list[str]:
         def copy(ref: Ref) -> str:  # The op may write to it.
-            return f"{_reference_name(ref)}.to(device, {self._write.tensor(ref)}.dtype, copy=True)"
+            return f"{'sliced' if self._opaque else 'move'}({_saved_name(ref)}, device)"
 
-        reference = self._write.expression(
-            call, lambda ref: f"{_reference_name(ref)}.clone()", True
-        )
+        reference = self._write.expression(call, lambda ref: f"exact({_saved_name(ref)})", True)
         return [
             f"draw, reference = lambda: {self._write.expression(call, copy)}.cpu(), lambda: {reference}",
-            f"if found := oddities(draw, reference, {span[0]}, {span[1]}, device):",
+            f"if found := oddities(draw, reference, {', '.join(map(self._write.argument, span))}, device):",
             f'    sys.exit(f"The result is{WRONG}{{found}}")',
         ]
 
@@ -231,8 +242,10 @@ class _Body:
         if isinstance(step, Input) and self._keeps_host(step):
             widens = (step.dtype or self._program.dtype) in FLOAT_TYPES[:3] and step.layout == PLAIN
             source = f"{tensor}_host.double()" if widens else f"exact({tensor}_host)"
-            if step.dtype not in (None, *FLOAT_TYPES) and step.layout == PLAIN and not step.written:
+            if step.dtype in (*INTEGER_TYPES, "bool") and step.layout == PLAIN and not step.written:
                 source = f"{tensor}_host"
+        if OPS[call.op].own_dtype:
+            source = f"{self._download(tensor, may_have_gaps=True)}.clone()"
         line = f"{_reference_name(ref)} = {source}"
         is_leaf = self._failure.backward and call.backward and ref in call.backward.operands
         return line + ".requires_grad_()" * bool(is_leaf)
@@ -249,17 +262,16 @@ class _Body:
         if OPS[call.op].several:
             return f"{tensor(Ref(call.name)).removesuffix('[0]')}[{index}]"
         if (writes := OPS[call.op].writes) and (index or is_custom(call.op)) and not call.tiles:
-            name, operands = (
-                tensor(Ref(call.name)),
-                [self._write.argument(call.args[n], tensor) for n in writes],
-            )
+            name, operands = tensor(Ref(call.name)), list(map(tensor, forms.written(call)))
             if is_custom(call.op):  # It may return nothing, or what it writes.
                 return f"[t for t in dict.fromkeys([{', '.join([name, *operands])}]) if t is not None][{index}]"
-            return operands[index - 1]
+            return operands[index - (0 not in writes)]
         return tensor(Ref(call.name))
 
     def _comparison(self, call: Call) -> list[str]:
         op, index = OPS[call.op], self._mismatch.result
+        if self._mismatch.by_definition:
+            return self._definition(call) + self._verdict()
         got, expected = self._result(call, self._write.tensor), self._result(call, _reference_name)
         if self._failure.backward and call.backward:
             result = _reference_name(Ref(call.name)) + "[0]" * op.several
@@ -278,7 +290,7 @@ class _Body:
         if self._mismatch.complex:
             lines.append("got, expected = torch.view_as_real(got), torch.view_as_real(expected)")
         if op.picks and not self._failure.backward and not call.kwargs.get("stable"):
-            if index or not op.several:  # Any index among ties is right.
+            if (index or not op.several) and "dim" in call.kwargs:  # Any index among ties is right.
                 source, dim = (
                     _reference_name(call.operands()[0]),
                     self._write.argument(call.kwargs.get("dim")),
@@ -291,6 +303,18 @@ class _Body:
                 f"got, expected = got[{self._mismatch.worst}], expected[{self._mismatch.worst}]"
             )
         return lines + self._verdict()
+
+    def _definition(self, call: Call) -> list[str]:
+        op, matrix = OPS[call.op], _reference_name(call.operands()[0])
+        got, expected = (
+            name if op.several else f"[{name}]"
+            for name in (variable(call.name), _reference_name(Ref(call.name)))
+        )
+        return [
+            "# Signs and orders are free, so this compares what defines the factors.",
+            f"got = {op.definition}({matrix}, *(exact(t.cpu()) for t in {got}))[{self._mismatch.result}]",
+            f"expected = {op.definition}({matrix}, *{expected})[{self._mismatch.result}]",
+        ]
 
     def _verdict(self) -> list[str]:
         rtol, atol = self._mismatch.rtol, self._mismatch.atol
@@ -305,7 +329,9 @@ class _Body:
                 f"if bias.abs() > {rtol}:",
                 f'    sys.exit(f"The result is{WRONG}it is off by {{bias:+.3%}} on the whole")',
             ]
-        if rtol or atol:
+        if self._mismatch.by_definition:
+            test = f"~((got - expected).abs() <= {atol})"
+        elif rtol or atol:
             test = f"~torch.isclose(got.double(), expected.double(), rtol={rtol}, atol={atol}, equal_nan=True)"
         else:
             test = "(got != expected.to(got.dtype)) & ~(got.isnan() & expected.isnan())"
@@ -315,6 +341,10 @@ class _Body:
             '    sys.exit(f"{wrong.sum()} of {wrong.numel()} elements are wrong: "',
             '             f"got {got[wrong][:4].tolist()}, expected {expected[wrong][:4].tolist()}")',
         ]
+
+
+def _saved_name(ref: Ref) -> str:
+    return f"{ref.name}{ref.index or ''}_saved"
 
 
 def _reference_name(ref: Ref) -> str:

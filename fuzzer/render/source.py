@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_HELPERS = ("runtime/recipes.py", "runtime/formulas.py")
+_HELPERS = tuple(
+    f"runtime/{name}.py" for name in ("recipes", "formulas", "definitions", "composites", "regions")
+)
 _REROUTING = (
     "program/rules.py",
     "runtime/features.py",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from fuzzer.backends import backend_of
+from fuzzer.ops import forms
 from fuzzer.ops.table import OPS, is_custom
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.sizes import Size, shape_of, substitute
@@ -13,11 +14,13 @@ from fuzzer.program.steps import (
     Action,
     Arg,
     Call,
+    Constant,
     DType,
     Input,
     Place,
     Program,
     Ref,
+    Slice,
     Values,
 )
 from fuzzer.render.source import helper_names
@@ -36,7 +39,10 @@ _RESERVED = {
     "time",
     "wrong",
     "before",
+    "region",
 }
+_ATTRIBUTES = ("T", "H", "mT", "mH")
+_SPACES = {"Tensor": "torch.Tensor.", "aten": "torch.ops.aten.", "composite": ""}
 
 
 def variable(name: str) -> str:
@@ -75,9 +81,14 @@ class Statements:
         if isinstance(arg, Size):
             return str(substitute(arg, self._ones))
         if isinstance(arg, DType):
-            name = arg.name or self.program.dtype
-            widens = reference and not OPS[reference.op].exact and "float" in name
-            return "torch.float64" if widens else f"torch.{name}"
+            name: str = arg.name or self.program.dtype
+            if reference and not OPS[reference.op].exact:
+                name = "float64" if "float" in name else name.replace("complex64", "complex128")
+            return f"torch.{name}"
+        if isinstance(arg, Slice):
+            return f"slice{self.argument((arg.start, arg.stop, arg.step))}"
+        if isinstance(arg, Constant):
+            return "..." if arg.name == "Ellipsis" else f"torch.{arg.name}"
         if isinstance(arg, Place):
             return '"cpu"' if arg.host or reference else "device"
         if isinstance(arg, float) and not math.isfinite(arg):
@@ -92,17 +103,22 @@ class Statements:
         function: str | None = None,
     ) -> str:
         of = call if reference else None
+        op, kwargs = forms.spelling(forms.functional(call) if reference else call)
         args = [self.argument(arg, tensor, of) for arg in call.args]
         if call.tiles and not reference:
             args[0] += f".repeat({self.argument(call.tiles)}, 1)"
-        args += [f"{name}={self.argument(arg, tensor, of)}" for name, arg in call.kwargs.items()]
+        args += [f"{name}={self.argument(arg, tensor, of)}" for name, arg in kwargs.items()]
         if is_custom(call.op):
             function = call.op.replace(".", "_") + "_reference" * reference
         if call.op == "Tensor.__getitem__" and len(args) == 2:
             return f"{args[0]}[{args[1]}]"
-        if call.op.startswith("Tensor.") and call.args and isinstance(call.args[0], Ref):
-            return f"{args[0]}.{call.op.removeprefix('Tensor.')}({', '.join(args[1:])})"
-        return f"{function or call.op.replace('Tensor.', 'torch.Tensor.')}({', '.join(args)})"
+        if op.startswith("Tensor.") and call.args and isinstance(call.args[0], Ref):
+            name = op.removeprefix("Tensor.")
+            text = f"{args[0]}.{name}" + f"({', '.join(args[1:])})" * (name not in _ATTRIBUTES)
+        else:
+            space, _, name = op.partition(".")
+            text = f"{function or _SPACES.get(space, f'{space}.') + name}({', '.join(args)})"
+        return f"torch.tensor({text})" if OPS[call.op].number else text
 
     def recipe(self, values: Values, shape: str, dtype: str) -> str:
         low = values.axis if values.kind == "distinct" else values.low
@@ -143,10 +159,41 @@ class Statements:
         if call.attention:
             backend = f"torch.nn.attention.SDPBackend.{call.attention}"
             modes.append(f"torch.nn.attention.sdpa_kernel({backend})")
-        statement = f"{variable(call.name)} = {self.expression(call)}"
+        statements = self.assignment(call, variable(call.name), self.expression(call), self.tensor)
         return lines + (
-            [f"with {', '.join(modes)}:", *indented([statement])] if modes else [statement]
+            [f"with {', '.join(modes)}:", *indented(statements)] if modes else statements
         )
+
+    def assignment(
+        self,
+        call: Call,
+        name: str,
+        expression: str,
+        tensor: Callable[[Ref], str],
+        reference: bool = False,
+    ) -> list[str]:
+        """Some writers return nothing."""
+        writes_first = 0 in OPS[call.op].writes or (call.in_place and not reference)
+        if (
+            writes_first
+            and not is_custom(call.op)
+            and (call.op == "Tensor.__setitem__" or "._" in call.op)
+        ):
+            first = call.args[0]
+            target = first[0] if isinstance(first, tuple) and not OPS[call.op].several else first
+            return [expression, f"{name} = {self.argument(target, tensor)}"]
+        return [f"{name} = {expression}"]
+
+    def region(self, group: list[Call]) -> list[str]:
+        inputs = ", ".join(map(self.tensor, forms.inputs_of(group)))
+        results = ", ".join(variable(call.name) for call in group)
+        body = [f"{variable(call.name)} = {self.expression(call)}" for call in group]
+        function = forms.REGION_FUNCTIONS[str(group[0].region)]
+        return [
+            f"def region({inputs}):",
+            *indented([*body, f"return [{results}]"]),
+            f"[{results}] = {function}(region, [{inputs}], device)",
+        ]
 
     def reads(self, call: Call) -> list[str]:
         name = variable(call.name)

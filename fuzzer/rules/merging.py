@@ -16,7 +16,9 @@ _USUAL_NAMES = {"mm": "linear", "convolution": "conv2d", "index_select": "embedd
 
 
 def twin_of(finding: Finding, confirmed: Iterable[Finding]) -> Finding | None:
-    others = (other for other in confirmed if other is not finding)
+    others = (
+        other for other in confirmed if other is not finding and other.upstream == finding.upstream
+    )
     return next((one for one in others if _is_twin(one, finding)), None)
 
 

@@ -77,9 +77,9 @@ def rule_of(
 def describe(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
     """Such as "wrong when width > 128 and width % 4 == 0; any dtype and layout"."""
     verb = (
-        _VERBS.get(case.failure.way())
+        _VERBS.get(case.failure.symptom_in_full())
         or _VERBS.get(case.failure.symptom)
-        or f"{case.failure.way()},"
+        or f"{case.failure.symptom_in_full()},"
     )
     clauses = _clauses(conditions, points, case)
     if not case.rate.never_missed:

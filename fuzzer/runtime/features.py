@@ -104,9 +104,10 @@ def _layout(tensor: Tensor) -> Features:
 
 
 def _values(host: Tensor, dims: list[int]) -> Features:
-    if not host.is_floating_point():
-        return {"max": int(host.max()), "min": int(host.min())}
-    finite = host.float().nan_to_num(0, 0, 0)
+    if not (host.is_floating_point() or host.is_complex()):
+        return {"max": int(host.long().max()), "min": int(host.long().min())}
+    host = host.real.float()
+    finite = host.nan_to_num(0, 0, 0)
     low, high = finite.min().item(), finite.max().item()
     return {
         "max": high,

@@ -5,9 +5,12 @@ They share no kernel with the op itself, on the CPU either. Reproducers carry co
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+Tensors = Sequence[Tensor]
 
 
 def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -140,3 +143,83 @@ def scaled_dot_product_attention(
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     return attended(attention_scores(query, key, attn_mask, is_causal, scale), value)
+
+
+def arange(*ends: float, dtype: torch.dtype, device: str) -> Tensor:
+    start, end, step = (*[0] * (len(ends) == 1), *ends, 1)[:3]
+    places = (
+        torch.ones(math.ceil((end - start) / step), dtype=torch.int64, device=device).cumsum(0) - 1
+    )
+    return (places.double() * step + start).to(dtype)
+
+
+def int_mm(left: Tensor, right: Tensor) -> Tensor:
+    return (left.double() @ right.double()).int()
+
+
+def scaled_mm(
+    left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    return (left * scale_a) @ (right * scale_b)
+
+
+def weight_int8pack_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    return x @ (weight.to(x.dtype) * scales[:, None]).T
+
+
+def unpacked_int4_matmul(x: Tensor, weight: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    scales, zeros = scales_and_zeros.repeat_interleave(group, 0).unbind(-1)
+    return x @ ((weight.T - 8).to(x.dtype) * scales + zeros)
+
+
+def unscaled(gradients: Sequence[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
+    for gradient in gradients:
+        found.masked_fill_(~gradient.isfinite().all(), 1)
+        gradient.mul_(inverse_scale.view(()))
+
+
+def updated_scale(
+    scale: Tensor, successes: Tensor, found: Tensor, growth: float, backoff: float, interval: int
+) -> None:
+    grows = (found == 0) & (successes + 1 == interval)
+    scale.copy_(torch.where(found != 0, scale * backoff, torch.where(grows, scale * growth, scale)))
+    successes.copy_(torch.where((found != 0) | grows, 0, successes + 1))
+
+
+def sgd(parameters: Tensors, gradients: Tensors, buffers: Tensors, **options: Any) -> None:
+    for place, (p, g) in enumerate(zip(parameters, gradients)):
+        g = (-g if options["maximize"] else g) + options["weight_decay"] * p
+        if momentum := options["momentum"]:
+            moved = momentum * buffers[place] + (1 - options["dampening"]) * g
+            buffers[place].copy_(g if options["is_first_step"] else moved)
+            g = g + momentum * buffers[place] if options["nesterov"] else buffers[place]
+        p.sub_(options["lr"] * g)
+
+
+def adam(*lists: Tensors, decoupled: bool = False, **options: Any) -> None:
+    parameters, gradients, means, squares, peaks, steps = lists
+    beta1, beta2, decay = options["beta1"], options["beta2"], options["weight_decay"]
+    for place, (p, g, mean, square) in enumerate(zip(parameters, gradients, means, squares)):
+        g = (-g if options["maximize"] else g) + (0 if decoupled else decay) * p
+        mean.copy_(beta1 * mean + (1 - beta1) * g)
+        square.copy_(beta2 * square + (1 - beta2) * g * g)
+        if options["amsgrad"]:
+            square = peaks[place].copy_(torch.maximum(peaks[place], square))
+        step = steps[place].item()
+        scale = square.sqrt() / math.sqrt(1 - beta2**step) + options["eps"]
+        update = mean / scale * (options["lr"] / (1 - beta1**step))
+        p.copy_(p * (1 - options["lr"] * decay * decoupled) - update)
+
+
+def adamw(*lists: Tensors, **options: Any) -> None:
+    adam(*lists, decoupled=True, **options)
+
+
+def adagrad(
+    parameters: Tensors, gradients: Tensors, sums: Tensors, steps: Tensors, **options: Any
+) -> None:
+    for p, g, total, step in zip(parameters, gradients, sums, steps):
+        g = (-g if options["maximize"] else g) + options["weight_decay"] * p
+        rate = options["lr"] / (1 + (step.item() - 1) * options["lr_decay"])
+        total.copy_(total + g * g)
+        p.sub_(g / (total.sqrt() + options["eps"]) * rate)

@@ -14,7 +14,8 @@ Shape = tuple[int, ...]
 def uniform(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
     count = math.prod(shape)
     pool = torch.rand(min(count, 65521), generator=torch.Generator().manual_seed(seed))
-    pool = (pool.double() * (high - low) + low).float().to(dtype)
+    pool = (pool.double() * (high - low) + low).float()
+    pool = (pool + 1j * pool.flip(0).roll(1) if dtype.is_complex else pool).to(dtype)
     return pool.repeat(count // 65521 + 1)[:count].view(shape)
 
 
@@ -64,6 +65,61 @@ def keep_mask(seed: int, shape: Shape, low: float, high: float, dtype: torch.dty
     keep = uniform(seed, shape, low, high, torch.float32) > 0
     keep[..., :1] = True
     return keep if dtype == torch.bool else torch.where(keep, 0.0, -math.inf).to(dtype)
+
+
+def lowest_mask(
+    seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype
+) -> torch.Tensor:
+    """As most models write it: the dtype's lowest number hides."""
+    return keep_mask(seed, shape, low, high, dtype).clamp(min=torch.finfo(dtype).min)
+
+
+def masked(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    """Scores, with such a mask added."""
+    return uniform(seed, shape, low, high, dtype) + lowest_mask(
+        seed + 1, shape or (1,), -1, 2, dtype
+    ).view(shape)
+
+
+def wide(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    """Of every magnitude between the ends that the dtype holds, with all its digits in use."""
+    a, b, c = (uniform(seed + n, shape, 0, 1, torch.float64) for n in range(3))
+    if dtype == torch.bool:
+        return a < 0.5
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    low, high = max(low, info.min), min(high, info.max, 2**63 - 1 if info.min >= 0 else math.inf)
+    if dtype.is_floating_point:
+        top = math.floor(math.log2(high)) + 1
+        x = (2 * a - 1) * 2 ** (top - (b * b * (top + 20)).floor())
+    else:
+        x = ((a * 2**24).long() << 40) ^ ((c * 2**24).long() << 20) ^ (b * 2**24).long()
+        x = x >> (64 - int(high).bit_length() - 1 + (b * b * int(high).bit_length()).long())
+        low, high = int(low), int(high)
+    x = (x if low < 0 else x.abs()).clamp(low, high)
+    x.view(-1)[:1], x.view(-1)[-1:] = low, high
+    return x.to(dtype)
+
+
+def ascending(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    return uniform(seed, shape, low, high, dtype).sort().values
+
+
+def positive_definite(
+    seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype
+) -> torch.Tensor:
+    """Near the identity, so that its triangles are well conditioned too."""
+    x: torch.Tensor = uniform(seed, shape, low, high, dtype) / (16 * max(*shape[-2:], 1) ** 0.5)
+    return (
+        x + (x.mH if shape[-1] == shape[-2] else x) + torch.eye(*shape[-2:]).to(dtype)
+    ).contiguous()
+
+
+def invertible(
+    seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype
+) -> torch.Tensor:
+    """Well conditioned, with its pivots off the diagonal."""
+    x: torch.Tensor = uniform(seed, shape, low, high, dtype) / (8 * max(*shape[-2:], 1) ** 0.5)
+    return x + torch.eye(*shape[-2:]).roll(seed, 0).to(dtype)
 
 
 def strided(x: torch.Tensor, strides: Shape, offset: int) -> torch.Tensor:
@@ -120,7 +176,9 @@ def has_strides(device: torch.device) -> bool:
 
 def exact(x: torch.Tensor) -> torch.Tensor:
     """A plain float64 copy for the reference."""
-    dtype = torch.float64 if x.is_floating_point() else x.dtype
+    dtype = (
+        torch.float64 if x.is_floating_point() else torch.complex128 if x.is_complex() else x.dtype
+    )
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -157,10 +215,11 @@ def oddities(
         lags = torch.fft.irfft(
             torch.fft.rfft((x - y).sign().nan_to_num(0), 2 * len(x)).abs().square()
         )[1 : len(x)]
-        means = {"mean": x, "spread": (x - y).square(), "share of equal pairs": (x == y).double()}
+        u, v = (t.clamp(-1e4, 1e4).asinh() for t in (x, y))  # Some distributions have no moments.
+        means = {"mean": u, "spread": (u - v).square(), "share of equal pairs": (x == y).double()}
         slack = {
-            "mean": x.abs().mean(),
-            "spread": x.square().mean(),
+            "mean": u.abs().mean(),
+            "spread": u.square().mean(),
             "share of equal pairs": x.new_ones(()),
         }
         return {

@@ -63,7 +63,7 @@ class Findings:
     def unfinished(self) -> list[Finding]:
         """This run's failures that are surely faults, though triage did not get to confirm them."""
         others = (self.by_key[key] for key in sorted(self.noticed) if key in self.by_key)
-        return [one for one in others if (one.reproduced or one.stayed_down) and not one.imprecise]
+        return [one for one in others if (one.reproduced or one.stayed_down) and not one.is_apart]
 
     def home_of(self, case: Case) -> Finding | None:
         """The finding that this very failure is already in. One that only looks alike won't do."""

@@ -47,7 +47,7 @@ class Job:
 
     @property
     def can_wait(self) -> bool:
-        return self.stage in _SPARE or (self.finding.imprecise and self.stage != Stage.RECHECK)
+        return self.stage in _SPARE or (self.finding.is_apart and self.stage != Stage.RECHECK)
 
     @property
     def hangs(self) -> bool:
@@ -114,7 +114,7 @@ class Queue:
             and self._not_before.get(job.name, 0) <= now
         )
 
-        explained = [one for one in findings.seen() if one.rule and not one.imprecise]
+        explained = [one for one in findings.seen() if one.rule and not one.is_apart]
 
         def is_more_of_the_same(finding: Finding) -> bool:
             failure = finding.case.failure
@@ -147,7 +147,8 @@ class Queue:
         elif job.stage == Stage.REPEAT:
             self._not_before[job.name] = now + _REPEAT_SECONDS * 4 ** (self._rounds[job.name] - 1)
         # One that changed nothing would do the same again.
-        if job.stage not in _SPARE and any(one.name == job.name for one in self.jobs(findings)):
+        same = (one for one in self.jobs(findings) if one.can_wait == job.can_wait)
+        if job.stage not in _SPARE and any(one.name == job.name for one in same):
             self._given_up.add(job.name)
 
     def backlog(self, findings: Findings) -> int:

@@ -30,6 +30,7 @@ from fuzzer.triage.locate import locate
 from fuzzer.triage.minimize import minimize
 from fuzzer.triage.replay import replay
 from fuzzer.triage.trial import MOST_TAKEDOWNS, Budget, Relatives, Spent, Trial, careful, wait_for
+from fuzzer.triage.upstream import cpu_does_the_same
 from fuzzer.triage.workaround import search_for
 
 log = structlog.get_logger()
@@ -97,6 +98,11 @@ class Triage:
     def _confirm(self, suspect: Finding, history: Sequence[Program]) -> None:
         if self._is_known(suspect, suspect.case):
             return
+        if not (suspect.upstream or suspect.takedowns) and cpu_does_the_same(
+            self.runner, suspect.case
+        ):
+            self.owner.apply(transitions.seen_on_the_cpu, suspect.key)  # The rest can wait.
+            return
         if suspect.reproduced:
             self._file(suspect, suspect.case)
             return
@@ -154,6 +160,8 @@ class Triage:
         shrunk = minimize(lambda: self._trial(case, self._avoid()), relatives)
         site = None if shrunk.failure.cause else locate(self._trial(shrunk, ()))
         finding = replace(new_finding("confirmed", shrunk), site=site)
+        if suspect.upstream and cpu_does_the_same(self.runner, shrunk):
+            finding = replace(finding, upstream=True)
         known = self.owner.findings.by_key.keys()
         after = self.owner.apply(transitions.confirmed, suspect.key, finding)
         if finding.key in after.by_key.keys() - known:

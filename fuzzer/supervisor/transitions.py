@@ -43,6 +43,19 @@ def did_not_recur(findings: Findings, key: Key) -> Findings:
     return amended(findings, key, status="unconfirmed")
 
 
+def seen_on_the_cpu(findings: Findings, key: Key) -> Findings:
+    """Each op has one such finding for each way of failing, which is all that its owner needs."""
+    if (suspect := findings.by_key.get(key)) is None:
+        return findings
+    signature = suspect.case.failure.signature()
+    for known in findings.by_key.values():
+        if known.upstream and known.key != key and known.case.failure.signature() == signature:
+            if known.status == "confirmed":
+                return recognised(findings, key, known.id)
+            return findings.without(key).put(_counted(known, suspect))
+    return amended(findings, key, upstream=True)
+
+
 def acquitted(findings: Findings, key: Key) -> Findings:
     """It was shown not to be the device's fault."""
     return findings.without(key)

@@ -10,7 +10,7 @@ from fuzzer.program.sizes import Dim, Size, value_of
 from fuzzer.program.steps import Arg, Call, Program, Ref
 
 # Without these an op means something else, or has a default that depends on the dtype.
-_ESSENTIAL = ("dim", "eps", "device", "enable_gqa")
+_ESSENTIAL = ("dim", "eps", "device", "enable_gqa", "range", "rounding_mode", "driver", "out_dtype")
 
 
 def _with(call: Call, args: tuple[Arg, ...], kwargs: dict[str, Arg]) -> Call:
@@ -36,6 +36,8 @@ def fewer_arguments(call: Call) -> Iterator[Call]:
 
 def other_arguments(call: Call, rank: int) -> Iterator[Call]:
     yield from fewer_arguments(call)
+    if call.in_place:
+        yield replace(call, in_place=False)
     for name, value in call.kwargs.items():
         others: list[Arg] = []
         if isinstance(value, bool):

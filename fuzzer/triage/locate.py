@@ -5,7 +5,7 @@ import contextlib
 from msgspec.structs import replace
 
 from fuzzer.program.cases import Site
-from fuzzer.program.outcomes import Outcome
+from fuzzer.program.outcomes import REGIONS, Outcome
 from fuzzer.program.protocol import Focus
 from fuzzer.program.rules import Kernel
 from fuzzer.program.steps import Input
@@ -18,6 +18,9 @@ def locate(trial: Trial) -> Site | None:
     focus = Focus(failure.step, failure.backward)
     with contextlib.suppress(Spent):
         outcome = trial.run(program, focus)
+        if failure.region:  # What it launches is its own affair.
+            own = [k for k in outcome.kernels if k.name.endswith(REGIONS[failure.region])]
+            return Site(own[-1], replace(focus, inside=False)) if own else None
         if not trial.case.matches(outcome.failure):
             focus = replace(focus, inside=False)
             outcome = trial.run(program, focus)

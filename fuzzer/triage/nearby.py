@@ -9,6 +9,7 @@ from fuzzer.program import edits
 from fuzzer.program.layouts import PLAIN, SIMPLE_LAYOUTS, Layout
 from fuzzer.program.sizes import Size, value_of
 from fuzzer.program.steps import (
+    COMPLEX_TYPES,
     FLOAT_TYPES,
     INTEGER_TYPES,
     Call,
@@ -29,7 +30,7 @@ _LARGEST = 60000.0  # Every float type holds it.
 
 def other_dtypes(program: Program) -> Iterator[Program]:
     kind: Sequence[TypeName] = next(
-        (k for k in (FLOAT_TYPES, INTEGER_TYPES) if program.dtype in k), ()
+        (k for k in (FLOAT_TYPES, INTEGER_TYPES, COMPLEX_TYPES) if program.dtype in k), ()
     )
     for dtype in kind:
         if dtype != program.dtype:
@@ -41,8 +42,8 @@ def other_dtypes(program: Program) -> Iterator[Program]:
 
 def layouts_of(step: Input) -> list[Layout]:
     """Expanding makes rows equal, which hides wrong numbers, so it is tried only where layout matters."""
-    expands = step.layout != PLAIN and not step.written
-    return [layout for layout in SIMPLE_LAYOUTS if expands or layout.expanded is None]
+    tried = (one for one in SIMPLE_LAYOUTS if step.layout != PLAIN or one.expanded is None)
+    return list(filter(step.allows, tried)) or [step.layout]
 
 
 def other_layouts(program: Program) -> Iterator[Program]:

@@ -152,7 +152,7 @@ def _with_plain_values(program: Program, step: Input) -> Input:
 
 def all_plain(program: Program, _: str) -> Iterator[Program]:
     changes: list[Callable[[Input], Step]] = [
-        lambda step: replace(step, layout=PLAIN),
+        lambda step: replace(step, layout=PLAIN) if step.allows(PLAIN) else step,
         lambda step: _with_plain_values(program, step),
     ]
     for change in changes:
@@ -166,6 +166,8 @@ def drop_options(program: Program, _: str) -> Iterator[Program]:
     for call in program.calls():
         yield edits.with_step(program, replace(call, backward=None))
         yield edits.with_step(program, replace(call, attention=None))
+        yield edits.with_step(program, replace(call, in_place=False))
+        yield edits.with_step(program, replace(call, region=None))
         if call.autocast:
             yield (without := edits.with_step(program, replace(call, autocast=None)))
             yield replace(without, dtype=call.autocast)
@@ -179,7 +181,7 @@ def simpler_inputs(program: Program, _: str) -> Iterator[Program]:
     for step in program.inputs():
         known = step.layout in SIMPLE_LAYOUTS
         for layout in SIMPLE_LAYOUTS[: SIMPLE_LAYOUTS.index(step.layout) if known else None]:
-            if layout.expanded is None or not step.written:
+            if step.allows(layout):
                 yield edits.with_step(program, replace(step, layout=layout))
         yield edits.with_step(program, replace(step, pinned=False))
         yield edits.with_step(program, replace(step, non_blocking=False))
@@ -199,6 +201,8 @@ def drop_arguments(program: Program, _: str) -> Iterator[Program]:
         for simpler in fewer_arguments(call):
             yield _without_orphans(edits.with_step(program, simpler), call, simpler)
     yield from lower_rank(program)
+    for step in (one for one in program.inputs() if one.dtype and not one.fixed_values):
+        yield edits.with_step(program, _with_plain_values(program, replace(step, dtype=None)))
 
 
 def _without_orphans(program: Program, before: Call, after: Call) -> Program:

@@ -80,8 +80,7 @@ def _like(step: Input, twin: Input | None, program: Program, seed: int, same_op:
     values = step.values if step.fixed_values else plain_values(step.dtype or program.dtype)
     if twin and not step.fixed_values and not twin.fixed_values and twin.dtype == step.dtype:
         values = twin.values
-    overlaps = step.written and twin and twin.layout.expanded is not None
-    layout = twin.layout if twin and not overlaps else PLAIN
+    layout = twin.layout if twin and step.allows(twin.layout) else PLAIN
     return replace(
         step,
         values=replace(values, seed=twin.values.seed if twin and same_op else seed),

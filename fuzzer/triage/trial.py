@@ -67,9 +67,9 @@ def wait_for(failure: Failure) -> Wait:
 
 
 def avoid_of(finding: Finding, everywhere: bool = False) -> Avoid | None:
-    if finding.rule is None or finding.imprecise:  # Steering around that would hide wrong results.
-        return None
     fatal = finding.case.failure.symptom not in SILENT
+    if finding.rule is None or (finding.is_apart and not fatal):  # Steering would hide real faults.
+        return None
     costly = fatal or finding.rule.after  # To meet again through another op.
     return Avoid(finding.id, finding.rule, fatal, None if everywhere or costly else finding.ops)
 

@@ -175,7 +175,7 @@ def search_for(
     budget: Budget,
 ) -> Search | None:
     """`applied`: those whose workarounds are on. The rest of `others` are steered around."""
-    if finding.rule is None or finding.site is None:
+    if finding.rule is None or finding.site is None or finding.case.failure.region:
         return None
     routes, original = routes_of(applied), finding.original
     mended = {route.finding for route in routes}

@@ -97,12 +97,13 @@ def judge(
 
 def _is_basic(program: Program, step: Step) -> bool:
     """Whether every stack must support the step."""
-    if not isinstance(step, Call) or not OPS[step.op].basic or step.autocast:
+    if not isinstance(step, Call) or not OPS[step.op].basic or step.autocast or step.region:
         return False
     return (
         program.dtype == "float32"
         and all(one.dtype is None and one.layout == PLAIN for one in program.inputs())
-        and not step.kwargs.get("dtype")
+        and not step.kwargs.keys() & {"dtype", "out"}
+        and not step.in_place
         and all(program.sizes.values())
         and program.elements() <= _BASIC_ELEMENTS
     )

@@ -1,5 +1,6 @@
 """Runs one program on the device, and judges each step on the inputs that it really had."""
 
+import contextlib
 import math
 import time
 import traceback
@@ -12,13 +13,14 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from fuzzer import platforms
-from fuzzer.ops import calls
+from fuzzer.ops import calls, forms
 from fuzzer.ops.table import OPS, is_custom
-from fuzzer.oracle import checksum, facts, mismatches
+from fuzzer.oracle import checksum, factors, facts, mismatches
 from fuzzer.oracle import judge as oracle
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import (
+    REGIONS,
     Checked,
     Failure,
     Mismatch,
@@ -41,7 +43,7 @@ from fuzzer.program.steps import (
     op_of,
 )
 from fuzzer.runtime import recipes
-from fuzzer.worker import errors, evidence, transfers
+from fuzzer.worker import errors, evidence, regions, transfers
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import StorageMemory, ValueMemory, differences
 from fuzzer.worker.watch import Avoided, Watch
@@ -52,6 +54,12 @@ _LEAST_DRAWS = 1024  # To judge a random op by.
 class _Failed(Exception):
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return (
+        not calls.is_inexact(tensor) or tensor.element_size() == 1 or bool(tensor.isfinite().all())
+    )
 
 
 class Execution:
@@ -76,6 +84,7 @@ class Execution:
         self._used = {ref.name for call in self._program.calls() for ref in call.operands()}
 
     def run(self) -> Outcome:
+        self._progress.region = None
         self._progress.enter("reference")
         try:
             self._run_steps()
@@ -96,6 +105,7 @@ class Execution:
         if self._program.steps:
             self._begin(self._program.steps[0])
             self._check_dtype()
+        groups = forms.regions_of(self._program.steps)
         for count, steps in self._program.segments():
             for _ in range(value_of(count, self._program.sizes)):
                 for step in steps:
@@ -105,6 +115,8 @@ class Execution:
                         self._upload(step)
                     elif isinstance(step, Call):
                         self._call(step)
+                        if step.name in groups:
+                            self._run_region(groups[step.name])
                     elif isinstance(step, Action):
                         self._act(step)
         self._synchronize()
@@ -114,12 +126,13 @@ class Execution:
             self._check_unchanged(self._memory.refs())
 
     def _check_dtype(self) -> None:
-        dtype = getattr(torch, self._program.dtype)
+        dtype = calls.dtype_of(self._program.dtype)
         if kept := self._device.numerics.narrowed.get(dtype):
             raise NotImplementedError(f"this device keeps {dtype} as {kept}")
-        if dtype == torch.float64:  # Many GPUs lack it. Learn that here, not in a backward pass.
+        # Many GPUs lack these. Learn that here, not in a backward pass.
+        if dtype in (torch.float64, torch.complex128):
             with self._progress.during("upload"):
-                torch.zeros(1, dtype=dtype).to(self._device.torch)
+                torch.zeros(1, dtype=torch.float64).to(self._device.torch)
 
     def _bystanders(self) -> bool:
         return any(step.name not in self._used for step in self._program.inputs())
@@ -138,7 +151,7 @@ class Execution:
         self._progress.enter("reference")
         if step.name not in self._made:  # A loop makes each input once.
             shape = shape_of(step.shape, self._program.sizes)
-            dtype = getattr(torch, step.dtype or self._program.dtype)
+            dtype = calls.dtype_of(step.dtype or self._program.dtype)
             with errors.invalid_if_refused():
                 made = calls.make(step.values, step.layout, shape, dtype, self._program.sizes)
             if step.pinned and not self._device.is_host:
@@ -178,25 +191,47 @@ class Execution:
             results = self._forward(call, operands)[0]
             self._postponed[call.name] = partial(self._judge_later, call, operands, results)
             return
-        self._refer(call, operands)
+        self._refer(replace(call, region=None), operands)
         leaves = calls.with_leaves(call, operands)
         results, binding = self._forward(call, leaves)
         self._synchronize()
-        for tensor in binding.written(call):
+        for tensor in binding.written:
             self._memory.accept_write(tensor)
         watched = self._memory.refs() if self._request.careful else call.operands()
         self._check_unchanged(watched)
         self._judge(call, results)
         if self._device.opaque and OPS[call.op].random and self._request.judge:
             self._check_drawn_once(results[0])
-        if call.backward and self._same_picks(results):
+        if call.backward and self._same_choices(results):
             gradients = self._backward(call, leaves, results[0])
-            for tensor in binding.written(call) if is_custom(call.op) else ():
+            for tensor in binding.written if is_custom(call.op) else ():
                 self._memory.accept_write(tensor)
             self._check_unchanged(watched)
             missing = [place for place, gradient in enumerate(gradients) if gradient is None]
             self._judge(call, calls.or_zeros(call, leaves, gradients), missing)
             self._memory.forget_unnamed()
+
+    def _run_region(self, group: list[Call]) -> None:
+        """Its calls have just run as usual, so what fails now is the region's fault."""
+        region, device = group[0].region, self._device.torch
+        assert region
+        self._progress.region = region
+        with self._progress.during("kernel"):
+            regions.check_support(region, device)
+        inputs = [self._memory[ref] for ref in forms.inputs_of(group)]
+        function = regions.function_of(group, self._program, device)
+        with contextlib.ExitStack() as launches:
+            for call in group:
+                self._watch.begin(call)
+                named = self._arguments(call, {ref: self._memory[ref] for ref in call.operands()})
+                launches.enter_context(self._watch.launch(f"{call.op} {REGIONS[region]}", named))
+            with self._progress.during("kernel"):
+                results = regions.run(region, function, inputs, device)
+        self._synchronize()
+        for call, result in zip(group, results):
+            self._memory.keep(call.name, [result])
+            self._judge_later(call, {ref: self._memory[ref] for ref in call.operands()}, [result])
+        self._progress.region = None
 
     def _judge_later(self, call: Call, operands: calls.Operands, results: list[Tensor]) -> None:
         self._begin(call)
@@ -209,7 +244,7 @@ class Execution:
         self._progress.enter("reference")
         computed = (t for ref, t in hosts.items() if ref.name not in self._made)
         indexes = any(t.dtype in (torch.int64, torch.int32) for t in hosts.values())
-        if (self._request.judge or indexes) and all(t.isfinite().all() for t in computed):
+        if (self._request.judge or indexes) and all(map(_is_finite, computed)):
             self._reference = Reference(call, self._program, hosts, self._device.is_host)
             if not checksum.applies(self._reference):
                 with errors.invalid_if_refused(), platforms.memory_limit(self._request.most_bytes):
@@ -223,9 +258,10 @@ class Execution:
         return calls.Binding.of(call, self._program, operands, self._device.torch, False).named()
 
     def _forward(self, call: Call, operands: calls.Operands) -> tuple[list[Tensor], calls.Binding]:
-        function = calls.resolve(call.op)
+        function = calls.function_of(call)
         binding = calls.Binding.of(call, self._program, operands, self._device.torch, widen=False)
         named = self._arguments(call, operands) if self._device.opaque else binding.named()
+        named |= {"in_place": True} if call.in_place else {}
         # On the host, the device's own memory is the one to protect.
         most_bytes = self._request.most_bytes * self._device.is_host
         with (
@@ -237,13 +273,17 @@ class Execution:
             if call.tiles:
                 results = binding.run_tiled(function, value_of(call.tiles, self._program.sizes))
             else:
-                results = binding.run(call, function)
+                results = binding.run(function)
         self._memory.keep(call.name, results)
         return results, binding
 
-    def _same_picks(self, results: list[Tensor]) -> bool:
-        """The gradient follows the indices, so after another choice among ties it must differ."""
+    def _same_choices(self, results: list[Tensor]) -> bool:
+        """After another choice among ties or signs, the gradient must differ."""
         reference = self._reference
+        if not results[0].requires_grad and not calls.is_inexact(results[0]):
+            return False
+        if reference and reference.op.definition:
+            return factors.are_same(list(map(self._memory.host, results)), reference)
         if reference is None or not reference.op.picks:
             return True
         picks = self._memory.host(results[-1])
@@ -312,6 +352,8 @@ class Execution:
         self._shown = {ref.name: tensor for ref, tensor in self._reference.operands.items()}
         if self._reference.gradient is not None:
             self._shown["gradient"] = self._reference.gradient
+        if judgement.by_definition:
+            self._fail("wrong", judgement)
         self._shown |= {
             "got": got[judgement.result],
             "expected": self._reference.expected[judgement.result],
@@ -335,7 +377,7 @@ class Execution:
         def draw() -> Tensor:
             again, operands = replace(call, name="again"), dict(reference.operands)
             for ref, host in operands.items():  # It may write to them.
-                operands[ref] = self._transfers.upload(host.contiguous(), plain=True)
+                operands[ref] = self._transfers.upload(host, plain=not host.dim())
             result = self._forward(again, operands)[0][0]
             self._synchronize()
             return self._memory.host(result)
@@ -396,12 +438,19 @@ class Execution:
     def _failure(self, symptom: Symptom, message: str) -> Failure:
         at, step = self._progress, self._step
         return Failure(
-            symptom, step.name, failing_op(step, at.phase), at.phase, message, at.backward
+            symptom,
+            step.name,
+            failing_op(step, at.phase),
+            at.phase,
+            message,
+            at.backward,
+            region=at.region,
         )
 
     def _count(self, verdict: Verdict, elements: int = 0) -> None:
         if isinstance(self._step, Call):
             op = f"{self._step.op} backward" if self._progress.backward else self._step.op
+            op = self._progress.region or op
         elif verdict in ("unsupported", "out of memory"):
             op = op_of(next(iter(self._program.calls()), self._step))  # What the upload was for.
         else:

@@ -28,6 +28,8 @@ def differences(got: Tensor, expected: Tensor) -> Tensor | None:
     bits = _BITS.get(got.element_size(), torch.int64)
     if torch.equal(got.view(bits), expected.view(bits)):
         return None
+    if got.is_floating_point() and got.element_size() == 1:  # Torch can hardly compare these.
+        got, expected = got.float(), expected.float()
     differs = (got != expected) & ~(got.isnan() & expected.isnan())
     return differs if differs.any() else None
 
@@ -102,7 +104,9 @@ class StorageMemory(Memory):
     def host(self, tensor: Tensor) -> Tensor:
         if not tensor.numel():
             return torch.empty(tensor.shape, dtype=tensor.dtype)
-        return viewed_like(self._flat(tensor), tensor)
+        host = viewed_like(self._flat(tensor), tensor)
+        host = host.conj().resolve_conj() if tensor.is_conj() else host
+        return -host if tensor.is_neg() else host
 
     def accept_write(self, tensor: Tensor) -> None:
         """Expect the new values inside this view, and still the old ones around it."""
@@ -114,13 +118,13 @@ class StorageMemory(Memory):
     def _flat(self, tensor: Tensor) -> Tensor:
         if self._key(tensor) not in self._copies:
             self._note(_without_graph(tensor), self._transfers.download(tensor))
-        return self._copies[self._key(tensor)][1]
+        return self._copies[self._key(tensor)][1].view(tensor.dtype)  # Views may differ in that.
 
     def _key(self, tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
 
     def _comparable(self, tensor: Tensor, copy: Tensor) -> tuple[Tensor, Tensor]:
-        return self._transfers.download(tensor), copy
+        return self._transfers.download(tensor), copy.view(tensor.dtype)
 
 
 class ValueMemory(Memory):

@@ -1,6 +1,7 @@
 """A worker's life: open the device, then answer requests until the pipe closes."""
 
 import contextlib
+import functools
 import os
 import runpy
 import time
@@ -84,6 +85,9 @@ def _answer_each(
 
 
 def answer(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:
+    if request.on_host:
+        device = _host()
+        watch = Watch(device, progress, lambda _: None)
     watch.prepare(request)
     if request.evidence:
         with kernel_names(device.type) as names:
@@ -97,6 +101,11 @@ def answer(request: Request, device: Device, watch: Watch, progress: Progress) -
             outcome, device_seconds=progress.device_seconds, peak_bytes=device.take_peak_bytes()
         )
     return _repeat(request, device, watch, progress)
+
+
+@functools.cache
+def _host() -> Device:
+    return Device("cpu")
 
 
 def _repeat(request: Request, device: Device, watch: Watch, progress: Progress) -> Outcome:

@@ -25,6 +25,7 @@ class Transfers:
         """Its whole storage, flat."""
         with self._progress.during("download"):
             flat = recipes.storage(tensor)
+            flat = flat.conj() if flat.is_conj() else flat._neg_view() if flat.is_neg() else flat
             with self._watch.launch(*kernels.transfer(flat, HOST, flat.dtype, False), True):
                 return flat.to(HOST, copy=True)
 
