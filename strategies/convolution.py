@@ -101,15 +101,10 @@ def convolution(b: Builder, op: str) -> Tensor:
 
 
 conv2d = strategy("F.conv2d", family="conv", weight=10)(convolution)
-others = strategy("F.conv1d F.conv3d F.conv_transpose2d", family="conv", weight=3)(convolution)
+others = strategy("F.conv1d F.conv3d F.conv_transpose2d", family="conv", weight=2.5)(convolution)
 rare = strategy("F.conv_transpose1d F.conv_transpose3d", family="conv")(convolution)
 
 
-@strategy(
-    "F.max_pool1d F.max_pool2d F.max_pool3d F.avg_pool1d F.avg_pool2d F.avg_pool3d",
-    family="pooling",
-    weight=1.5,
-)
 def pool(b: Builder, op: str) -> None:
     axes = windows(b, int(op[-2]), dilates="max" in op)
     x, kernel = images(b, [axis.side for axis in axes]), [axis.kernel for axis in axes]
@@ -126,6 +121,12 @@ def pool(b: Builder, op: str) -> None:
         scratch=product(result) * product(kernel) // 8,
         **options,  # type: ignore[arg-type]
     )
+
+
+image_pools = strategy("F.max_pool2d F.avg_pool2d", family="pooling", weight=4)(pool)
+other_pools = strategy(
+    "F.max_pool1d F.max_pool3d F.avg_pool1d F.avg_pool3d", family="pooling", weight=2
+)(pool)
 
 
 @strategy(

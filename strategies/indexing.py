@@ -96,7 +96,7 @@ def sliced(b: Builder, op: str) -> None:
         b.call(op, x, parts, result=shape)
 
 
-@strategy("Tensor.__setitem__", family="indexing", dtypes=ALL_TYPES, weight=3)
+@strategy("Tensor.__setitem__", family="indexing", dtypes=ALL_TYPES, weight=2.5)
 def assignment(b: Builder, op: str) -> None:
     """On the device, or from one side to the other."""
     side = b.pick("device", "down", "device", "up", "number", "mask")

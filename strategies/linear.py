@@ -13,7 +13,7 @@ def sides(b: Builder) -> tuple[Size, Size, Size]:
     )
 
 
-@strategy("F.linear", family="linear", weight=16, follows=True)
+@strategy("F.linear", family="linear", weight=14, follows=True)
 def linear(b: Builder, op: str) -> Tensor:
     features = (b.count("batch"), b.count("rows"), b.size("in_features", 0, typical=FEATURES))
     x = b.continued(1, 4) or b.tensor("x", features[-b.pick(2, 3, 2, 3, 1) :])
@@ -36,7 +36,7 @@ def matmul(b: Builder, op: str) -> Tensor:
     return b.call(op, left, right, result=result, work=product(result) * inner, scratch=scratch)
 
 
-@strategy("torch.mm torch.bmm", family="linear", weight=4)
+@strategy("torch.mm torch.bmm", family="linear", weight=5)
 def plain_product(b: Builder, op: str) -> Tensor:
     rows, inner, columns = sides(b)
     batch = (b.count("batch"),) if op == "torch.bmm" else ()

@@ -12,7 +12,7 @@ def spatial(b: Builder, rank: int, least: int = 1) -> list[Size]:
     return [b.size(name, least if name == "width" else 1, typical=SIDES) for name in names][::-1]
 
 
-@strategy("F.layer_norm F.rms_norm", family="norm", weight=5, follows=True)
+@strategy("F.layer_norm F.rms_norm", family="norm", weight=7, follows=True)
 def layer_norm(b: Builder, op: str) -> Tensor:
     x = b.subject(least=1)
     shape = x.shape[-b.pick(1, 1, 1, 2) :]
@@ -23,7 +23,7 @@ def layer_norm(b: Builder, op: str) -> Tensor:
     return b.call(op, x, shape, weight=weight, bias=bias, eps=eps, result=x.shape)
 
 
-@strategy("F.group_norm", family="norm", weight=3)
+@strategy("F.group_norm", family="norm", weight=5)
 def group_norm(b: Builder, op: str) -> Tensor:
     groups, rank = b.size("groups", typical=(1, 8, 32)), b.pick(2, 1, 2, 3, 0)
     channels = groups * b.size("group_size", 1 if rank else 2, typical=(2, 4, 10, 20, 40))
@@ -40,7 +40,7 @@ def instance_norm(b: Builder, op: str) -> Tensor:
     return b.call(op, x, weight=weight, bias=bias, eps=b.maybe(1e-3), result=x.shape)
 
 
-@strategy("F.batch_norm", family="norm", weight=3)
+@strategy("F.batch_norm", family="norm", weight=5)
 def batch_norm(b: Builder, op: str) -> Tensor:
     channels, training, rank = b.size("channels", typical=CHANNELS), b.flag(), b.pick(2, 1, 3, 0)
     x = b.tensor("x", (b.count("batch", 1 if rank else 2), channels, *spatial(b, rank, least=2)))

@@ -77,7 +77,7 @@ def products(b: Builder, op: str) -> Tensor:
     return b.call(op, x, dim=1, result=x.shape if op == "torch.cumprod" else x.shape_with(1))
 
 
-@strategy("torch.cumsum", family="scans", dtypes=NUMBERS, weight=2, follows=True)
+@strategy("torch.cumsum", family="scans", dtypes=NUMBERS, weight=3, follows=True)
 def cumsum(b: Builder, op: str) -> Tensor:
     x, dim = b.along()
     return b.call(op, x, dim=dim, result=x.shape)
@@ -121,10 +121,13 @@ def argsort(b: Builder, op: str) -> None:
     order(b, op)
 
 
-@strategy("torch.topk torch.kthvalue", family="ordering", dtypes=NUMBERS, weight=2)
 def top(b: Builder, op: str) -> Tensor:
     x, dim = b.along(least=1)
     k = smaller(b.size("k", typical=(1, 5, 40, 50)), x.shape[dim])
     if op == "torch.kthvalue":
         return b.call(op, x, k, dim=dim, result=x.shape_with(dim))
     return b.call(op, x, k, dim=dim, largest=b.maybe(False), result=x.shape_with(dim, k))
+
+
+topk = strategy("torch.topk", family="ordering", dtypes=NUMBERS, weight=4)(top)
+kthvalue = strategy("torch.kthvalue", family="ordering", dtypes=NUMBERS)(top)

@@ -3,7 +3,7 @@
 from fuzzer import Builder, DType, Tensor, strategy
 
 
-@strategy("torch.softmax torch.log_softmax", family="softmax", weight=4, follows=True)
+@strategy("torch.softmax torch.log_softmax", family="softmax", weight=8, follows=True)
 def softmax(b: Builder, op: str) -> Tensor | None:
     x, dim = b.along()
     dtype = b.pick(None, None, None, DType("float32"))

@@ -72,9 +72,7 @@ for kernel, call in CALLS.items():
         expected = call(dtype)
         for name, workaround in WORKAROUNDS.items():
             used.clear()
-            rerouting.reroute(
-                kernel, "lemon", lambda f: True, functools.partial(noting, workaround)
-            )
+            rerouting.reroute(kernel, "lemon", None, functools.partial(noting, workaround))
             for got, wanted, strides in zip(call(dtype), expected, usual, strict=True):
                 where = f"{kernel}, {dtype}, {name}"
                 assert got.device == wanted.device, where

@@ -11,7 +11,7 @@ from programs import unary
 from fuzzer.generate import catalogue, variants
 from fuzzer.generate.schedule import TIERS, Schedule
 from fuzzer.generate.spending import spend
-from fuzzer.generate.strategy import draw_templates, sequences
+from fuzzer.generate.strategy import FLOATS, draw_templates, sequences
 from fuzzer.ops import calls
 from fuzzer.ops.table import OPS
 from fuzzer.ops.validate import validate
@@ -48,7 +48,10 @@ def test_programs_are_valid_and_have_the_shapes_that_they_declare(strategy):
     rng = random.Random(0)
     for template in draw_templates(sequences(strategy, rng.sample(FOLLOWERS, 6)), 12, 0):
         for budget in 2**6, 2**13:
-            sized, dtype = spend(template, budget, 2**20, rng), rng.choice(template.dtypes)
+            sized = spend(template, budget, 2**20, rng)
+            dtype = rng.choice(
+                [one for one in template.dtypes if one in FLOATS] or template.dtypes[:1]
+            )
             program = variants.Variant(template, sized, dtype, True, rng).program()
             validate(program)
             assert unpack(pack(program), Program) == program

@@ -16,7 +16,7 @@ from fuzzer.program.rules import Condition, Kernel, Point, Rule
 from fuzzer.program.steps import Action, Backward, Call, Input, Program, Ref, Values
 from fuzzer.rules.fit import fit
 from fuzzer.rules.identity import same_fault
-from fuzzer.rules.wording import describe, nearly
+from fuzzer.rules.wording import describe, rule_of
 from fuzzer.triage.nearby import Neighbourhood
 from fuzzer.triage.shrink import shrink
 
@@ -108,8 +108,8 @@ def points(condition):
 def test_the_simplest_rule_is_found(condition, expected):
     found = fit(points(condition))
 
-    assert found.exact
-    assert [(c.test, *c.values, c.modulus) for c in found.conditions] == expected
+    assert (found.luck, len(found.clauses)) == (0, 1)
+    assert [(c.test, *c.values, c.modulus) for c in found.clauses[0]] == expected
 
 
 def test_a_rule_blames_the_gradient_that_is_wanted_and_names_it():
@@ -117,10 +117,10 @@ def test_a_rule_blames_the_gradient_that_is_wanted_and_names_it():
         features = {f"output_mask[{place - 3}]": wanted for place, wanted in enumerate(mask)}
         return Point(features | {"output_mask.count": 3}, {}, failed=mask[1])
 
-    found = [point((False, True, False)), point((True, False, False))]
+    found = [point((False, True, False)), point((True, False, False))] * 9
     shrunk = case()
 
-    assert describe(fit(found).conditions, found, shrunk) == "wrong when weight requires grad"
+    assert describe(fit(found), found, shrunk) == "wrong when weight requires grad"
 
 
 def test_fresh_cases_ask_for_other_gradients():
@@ -136,19 +136,44 @@ def test_fresh_cases_ask_for_other_gradients():
 def test_no_rule_is_claimed_for_noise():
     rng = random.Random(1)
 
-    assert not fit(points(lambda *_: rng.random() < 0.5)).exact
+    assert not fit(points(lambda *_: rng.random() < 0.5)).is_telling
 
 
-@pytest.mark.parametrize(("luck", "expected"), [(0.03, "width > 128"), (0.5, "")])
-def test_a_rule_that_a_few_lucky_passes_spoil_is_still_shown(luck, expected):
+def worded(condition):
+    found = sorted(points(condition), key=lambda point: not point.failed)
+    named = [
+        replace(p, sizes={"width": p.features["x.shape[-1]"], "rows": p.features["x.shape[-2]"]})
+        for p in found
+    ]
+    return rule_of(fit(named), case(), Site(Kernel("softmax", {}), Focus("y")), named)
+
+
+@pytest.mark.parametrize(
+    ("luck", "text", "nearly"),
+    [(0.08, "usually wrong when width > 128; any dtype", ""), (0.35, "", "width > 128")],
+)
+def test_lucky_passes_add_no_conditions(luck, text, nearly):
     rng = random.Random(1)
-    found = points(lambda width, *_: width > 128 and rng.random() > luck)
-    found = [replace(point, sizes={"width": point.features["x.shape[-1]"]}) for point in found]
-    fitted = fit(found)
-    shrunk = case()
+    rule = worded(lambda width, *_: width > 128 and rng.random() > luck)
 
-    assert not fitted.exact
-    assert nearly(fitted.conditions, found, shrunk) == expected
+    assert (rule.text, rule.nearly) == (text, nearly)
+
+
+def test_a_rule_may_have_or():
+    rule = worded(lambda w, r, d: (w > 384 and d == "float16") or (r > 32 and w % 2 == 0))
+
+    assert {frozenset(side.split(" and ")) for side in rule.text[11:].split(", or when ")} == {
+        frozenset({"dtype is float16", "width > 384"}),
+        frozenset({"rows > 32", "width % 2 == 0"}),
+    }
+
+
+def test_a_rule_may_be_about_a_quotient():
+    rng = random.Random(0)
+    pairs = [(rng.randint(1, 40), rng.randint(1, 40)) for _ in range(150)]
+    found = [Point({"C": a * b, "group": a}, {}, b > 16) for a, b in pairs]
+
+    assert fit(found).clauses == ((Condition("C / group", ">", (16,)),),)
 
 
 def test_a_rarer_fault_gets_more_tries():
@@ -172,20 +197,13 @@ def fault(condition, conditions, text=""):
 HALF, WIDE = Condition("x.dtype", "in", ("float16",)), Condition("x.shape[-1]", ">", (384,))
 
 
-def test_corners_of_one_untidy_fault_are_one_fault():
-    def corner(rows):
-        return Condition("x.shape[-2]", "in", rows, modulus=7)
+def test_two_faults_without_rules_are_not_merged_for_want_of_a_difference():
+    rng = random.Random(0)
+    first = fault(lambda w, r, d: w > 384 and d == "float16" and rng.random() < 0.6, (HALF, WIDE))
+    narrow = Condition("x.shape[-1]", "<=", (128,))
+    second = fault(lambda w, r, d: w <= 128 and rng.random() < 0.6, (narrow,))
 
-    odd, even = (
-        fault(
-            lambda w, r, d, rows=rows: w > 384 and d == "float16" and r % 7 in rows,
-            (HALF, WIDE, corner(rows)),
-            text,
-        )
-        for rows, text in (((1, 3, 5), ""), ((2, 4, 6), "a rule"))
-    )
-
-    assert same_fault(odd, even)
+    assert not same_fault(first, second)
 
 
 def test_faults_that_share_only_a_dtype_are_two():
@@ -197,8 +215,18 @@ def test_faults_that_share_only_a_dtype_are_two():
 
 
 def test_a_rule_that_begins_where_another_ends_is_the_same_fault():
+    """Each was studied with the other's cases steered around, so neither has points there."""
     below, above = (Condition("x.shape[-1]", test, (1024,)) for test in ("<=", ">"))
     first = fault(lambda w, r, d: 384 < w <= 1024, (WIDE, below), "a rule")
-    second = fault(lambda w, r, d: w > 1024 and d == "float16", (HALF, above), "a rule")
+    second = fault(lambda w, r, d: w > 1024, (above,), "a rule")
+    first, second = (
+        replace(
+            one,
+            points=tuple(
+                replace(p, look="finite") for p in one.points if not other.rule.holds(p.features)
+            ),
+        )
+        for one, other in ((first, second), (second, first))
+    )
 
     assert same_fault(first, second)

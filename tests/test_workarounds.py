@@ -84,7 +84,7 @@ assert (x.int() * 0.5).dtype == (x[1] * 0.1).dtype == (x * 3).dtype == torch.flo
 assert torch.equal(x.half() * 0.1, (x * 0.1).half())"""
     module(lemon, "copy", Workaround("contiguous"), offset)
     with (lemon.folder / "workarounds.py").open("a") as file:
-        file.write("reroute('mul', 'lemon', lambda f: False, contiguous)\n")
+        file.write("reroute('mul', 'lemon', [lambda f: False], contiguous)\n")
 
     done = lemon.python("-c", script)
     assert done.returncode == 0, done.stderr

@@ -60,6 +60,8 @@ RANGES = {
     ),
 }
 RANGES |= {"torch.native_layer_norm": Values(), "torch.mvlgamma": Values(low=2.25, high=40.0)}
+RANGES["F.multi_head_attention_forward"] = Values(low=-0.25, high=0.25)
+RANGES |= dict.fromkeys(("F.pdist", "torch.cdist"), Values())
 DEGREES = Values("integers", 0, 12)  # Of polynomials.
 # Arguments that leave the answer free, or that ask for what few devices have.
 REFUSED = {
@@ -110,7 +112,10 @@ def usable(op: str) -> Iterator[tuple[RecordedCall, list[Any], dict[str, Any], A
         }
         on_host = op == "torch.tensor_split" and len(given) > 1
         unchecked = "sorter" in kwargs or tensors_in(kwargs.get("spacing"))
-        is_huge = any(type(arg) is int and abs(arg) > 10**5 for arg in args)
+        is_steep = (
+            4 < abs(kwargs.get("p", 0) or 0) < math.inf if "dist" in op else False
+        )  # It underflows.
+        is_huge = is_steep or any(type(arg) is int and abs(arg) > 10**5 for arg in args)
         if (
             options & REFUSED
             or is_huge
@@ -269,7 +274,10 @@ def lesson_from(call: RecordedCall) -> Lesson:
             step = replace(step, written=True)
         reads_storage = "as_strided" in call.op or call.op == "torch.view_as_complex"
         program = edits.with_step(program, replace(step, fixed_layout=reads_storage))
-    return Lesson(program, lesson.backward and "as_strided" not in call.op)
+    # A matrix norm has no one gradient where singular values meet, or are zero.
+    orders = {"nuc", *(2, -2) * ("linalg" in call.op)} if call.op.endswith("norm") else set()
+    has_kinks = bool(orders & {*call.args[1:2], call.kwargs.get("ord"), call.kwargs.get("p")})
+    return Lesson(program, lesson.backward and "as_strided" not in call.op and not has_kinks)
 
 
 def family_of(op: str, facts: Op) -> str:

@@ -157,6 +157,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _worker_flags(workarounds)
     workarounds.add_argument(
+        "--whole-kernels", action="store_true", help="reroute every call of a faulty kernel"
+    )
+    workarounds.add_argument(
         "--output",
         type=Path,
         default=Path("workarounds.py"),

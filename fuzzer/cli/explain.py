@@ -10,15 +10,10 @@ from fuzzer.corpus.finding import Finding
 from fuzzer.corpus.reading import read_finding
 from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
-from fuzzer.generate import catalogue
-from fuzzer.generate.schedule import Schedule
 from fuzzer.pool import devices
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.pool import CannotOpen, DeviceGone
-from fuzzer.pool.runner import Runner
-from fuzzer.supervisor import journal, transitions
-from fuzzer.supervisor.keeper import Keeper
-from fuzzer.supervisor.outages import OutageRecorder
+from fuzzer.supervisor import sitting, transitions
 from fuzzer.supervisor.queue import Job, Stage
 from fuzzer.supervisor.stages import Triage
 from fuzzer.triage.trial import Budget
@@ -37,20 +32,13 @@ def main(options: argparse.Namespace) -> int:
     if budget.forbids(stored):
         raise UsageError(f"{name} takes the device down; pass --provoke to go on")
     logs.configure()
-    with contextlib.ExitStack() as resources:
-        resources.enter_context(corpus.locked())
-        keeper = Keeper(corpus)
-        resources.callback(keeper.flush)
-        kept = resources.enter_context(journal.keeping(keeper))
-        launcher = resources.enter_context(contextlib.closing(Launcher(spawn=settings.spawn)))
-        pool = devices.pool_like(launcher, settings, stored.case.stack)
-        pool.outages.watcher = OutageRecorder(keeper)
-        runner = Runner(pool, lambda program: kept.record("explain", pool.stack, [program]))
-        resources.callback(runner.close)
-        relatives = Schedule(catalogue.chosen(settings.strategies), 0).relatives
+    with (
+        sitting.opened(corpus) as opened,
+        contextlib.closing(Launcher(spawn=settings.spawn)) as launcher,
+    ):
         try:
-            runner.ready()
-            finding = _explain(Triage(runner, keeper, budget, relatives), stored)
+            with sitting.triage_on(stored.case.stack, launcher, settings, *opened) as triage:
+                finding = _explain(triage, stored)
         except (CannotOpen, DeviceGone) as error:
             raise UsageError(f"cannot use the device: {error}") from None
     assert finding.rule
@@ -76,8 +64,8 @@ def _explain(triage: Triage, stored: Finding) -> Finding:
         raise UsageError(
             f"{stored.id} does not reproduce on {stack}, so it can't be explained{hint}"
         )
-    triage.do(Job(Stage.EXPLAIN, owner.findings.by_key[key]))
+    triage.do(Job(Stage.EXPLAIN, owner.findings.by_key[key], thorough=True))
     owner.apply(transitions.amended, key, workarounds_tried=False)
     for stage in Stage.WORK_AROUND, *[Stage.SCRIPT] * (not stored.takedowns):
-        triage.do(Job(stage, owner.findings.by_key[key]))
+        triage.do(Job(stage, owner.findings.by_key[key], thorough=True))
     return owner.findings.by_key[key]

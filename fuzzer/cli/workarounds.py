@@ -6,26 +6,31 @@ from pathlib import Path
 
 from fuzzer.cli import complain, logs, printable
 from fuzzer.cli.common import settings_from, write_output
-from fuzzer.corpus.store import Corpus
+from fuzzer.corpus.store import Corpus, CorpusBusy
 from fuzzer.errors import UsageError
 from fuzzer.files import check_replaceable
 from fuzzer.pool import devices
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.pool import CannotOpen, DeviceGone
 from fuzzer.render import workarounds
-from fuzzer.supervisor.verification import Verified, verify
+from fuzzer.supervisor.verification import Verified, finish_searches, verify
 
 
 def main(options: argparse.Namespace) -> int:
     settings, output = settings_from(options), options.output
     check_replaceable(output, workarounds.MARK, "a workarounds module")
     devices.check_setup(settings)
-    findings = Corpus(Path(settings.corpus)).require().findings(complain)
-    confirmed = [finding for finding in findings if finding.status == "confirmed"]
+    corpus = Corpus(Path(settings.corpus)).require()
     logs.configure()
     with contextlib.closing(Launcher(spawn=settings.spawn)) as launcher:
         try:
-            verified = verify(launcher, settings, confirmed)
+            try:
+                finish_searches(launcher, settings, corpus)
+            except CorpusBusy:
+                print("A run is still going, so this uses only the workarounds that it has so far.")
+            findings = (one for one in corpus.findings(complain) if one.status == "confirmed")
+            confirmed = [one for one in findings if one.workaround or not one.is_apart]
+            verified = verify(launcher, settings, confirmed, options.whole_kernels)
         except (CannotOpen, DeviceGone) as error:
             raise UsageError(f"cannot use the device: {error}") from None
     _refuse_to_lose_routes(output, verified)
@@ -34,7 +39,9 @@ def main(options: argparse.Namespace) -> int:
     write_output(output, workarounds.render(routes, unavoided))
     total = len(routes) + len(unavoided)
     lines = [f"Wrote {output}. It avoids {len(routes)} of {total} faults; import it before torch."]
-    lines += [f"  {route.finding}: {route.workaround}" for route in routes]
+    lines += [
+        f"  {route.finding}: {route.workaround}. Cost: {route.workaround.cost}." for route in routes
+    ]
     lines += ["Not avoided:", *(f"  {line}" for line in unavoided)] if unavoided else []
     print(printable("\n".join(lines)))
     return 0

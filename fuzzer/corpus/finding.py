@@ -14,6 +14,7 @@ from fuzzer.program.outcomes import REGIONS, Failure, SavedTensor
 from fuzzer.program.rules import Point, Rule
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import short_name
+from fuzzer.program.troubles import Trouble
 from fuzzer.program.workarounds import Workaround
 
 FORMAT_VERSION = 2
@@ -67,8 +68,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     last_seen: str
     reproduced: bool = False  # It has recurred in a fresh worker, though it may not be shrunk yet.
     rule: Rule | None = None
-    retest: bool = False  # A merge changed the rule, and no fresh case has tested it since.
+    retest: bool = False  # Its rule needs more fresh cases: time ran short, or a merge changed it.
     site: Site | None = None
+    trouble: Trouble | None = None  # Set if it is about the whole device.
+    plain: bool = False  # Its script was seen to fail with plain views in place of helpers.
     ops: tuple[str, ...] = ()  # Every public op that it has shown through.
     workaround: Workaround | None = None
     workarounds_tried: bool = False
@@ -96,7 +99,7 @@ class Summary(Struct, frozen=True, kw_only=True):
             return f"{self.title.partition(':')[0]}: {self.rule.text}"
         if self.rule and self.rule.nearly:
             return f"{self.title}, only seen when {self.rule.nearly}"
-        return self.title
+        return self.title + (self.trouble.detail() if self.trouble else "")
 
     @property
     def fixed_on(self) -> str | None:
@@ -149,3 +152,10 @@ def new_finding(status: Status, case: Case) -> Finding:
         case=case,
         original=case,
     )
+
+
+def of_trouble(trouble: Trouble, case: Case) -> Finding:
+    cause = trouble.cause(_SYMPTOMS.get(case.failure.symptom, _SYMPTOMS["wrong"]))
+    found = new_finding("confirmed", replace(case, failure=replace(case.failure, cause=cause)))
+    name = f"device-{trouble.kind}-{found.id.rpartition('-')[2]}"
+    return replace(found, id=name, title=f"the device: {cause}", trouble=trouble, reproduced=True)

@@ -38,6 +38,10 @@ _SUBFOLDERS = (UPSTREAM, IMPRECISE, UNCONFIRMED)
 OnDamage = Callable[[UsageError], object]
 
 
+class CorpusBusy(UsageError):
+    """Another process is writing to it."""
+
+
 class Corpus:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -124,7 +128,7 @@ class Corpus:
             self.state.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise UsageError(
+            raise CorpusBusy(
                 f"another fuzzer is writing to {self.root}; see `fuzzer status`"
             ) from None
         except OSError as error:

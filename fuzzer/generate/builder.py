@@ -17,6 +17,7 @@ from fuzzer.program import edits
 from fuzzer.program.cost import Meter
 from fuzzer.program.sizes import Dim, Shape, Size, names_in
 from fuzzer.program.steps import (
+    FLOAT_TYPES,
     Action,
     Attention,
     Call,
@@ -304,7 +305,12 @@ class Builder:
     def _template(self, nonfinite: bool, dtypes: Sequence[TypeName]) -> Template:
         sizes = {name: max(low, 1) for name, (low, _) in self._limits.items()}
         limits = {name: pair for name, pair in self._limits.items() if pair != (1, _UNLIMITED)}
-        program = edits.with_steps(Program((), sizes, limits), self._steps)
+        program = edits.with_steps(
+            Program(
+                (), sizes, limits, dtypes=() if set(FLOAT_TYPES) <= set(dtypes) else tuple(dtypes)
+            ),
+            self._steps,
+        )
         return Template(
             program,
             dtypes,

@@ -406,6 +406,8 @@ class _Learner:
     def _scratch(self) -> Dim:
         """For budgets only: the sizes that the largest intermediate grows with."""
         groups = self._groups
+        if not self._call.operands:  # An offset may hide its growth.
+            return product([*(Size(group.name) for group in groups), 2])
         base = [group.least + (3 if len(groups) < 6 else 1) for group in groups]
 
         def largest(counts: list[int]) -> int:

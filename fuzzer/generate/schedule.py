@@ -75,6 +75,7 @@ class Batch:
     tier: Tier
     programs: list[Program]
     news: float = 0  # The share of its programs that are the first of their class.
+    is_pass: bool = False
 
 
 @dataclass
@@ -84,6 +85,7 @@ class _Account:
     weights: dict[Strategy, float]
     total: float
     spent: dict[Strategy, float] = field(default_factory=dict)
+    lead: float = 0  # Of the time that went into passes, over that which went into chance.
 
 
 class Schedule:
@@ -124,15 +126,17 @@ class Schedule:
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
+            own = [
+                one for one in self.strategies if _kind(one) == tier.kind.replace("edges", "usual")
+            ]
             # Large cases are few, so they go to the ops that carry a model's weights.
-            weights = {
-                one: one.weight ** (2 if tier.low >= 25 else 1)
-                / (1 if tier.kind == "edges" else math.sqrt(family_sizes[one.family]))
-                for one in self.strategies
-                if _kind(one) == tier.kind.replace("edges", "usual")
-            }
+            weights = {one: one.weight ** (2 if tier.low >= 25 else 1) for one in own}
+            for one in (one for one in own if one.weight <= _COMMON and tier.kind != "edges"):
+                weights[one] /= math.sqrt(family_sizes[one.family])
             if weights:
-                spent = {one: self._rng.random() * tier.longest / 20 for one in weights}
+                # Each starts with a turn's debt, or a round of rare ops would fill the first hour.
+                turn = tier.longest * tier.variants / 15
+                spent = {one: turn * self._rng.uniform(0.5, 1) for one in weights}
                 self._accounts[tier] = _Account(weights, tier.starts_at * tier.share, spent)
 
     def next_batch(self, room: Room, paused: Collection[str] = ()) -> Batch:
@@ -170,7 +174,12 @@ class Schedule:
                 return
             account = self._accounts[batch.tier]
             account.total += seconds
-            account.spent[batch.strategy] += seconds * (1 - _NEWS_DISCOUNT * batch.news)
+            account.lead = max(
+                account.lead + (seconds if batch.is_pass else -seconds), -batch.tier.longest
+            )
+            account.spent[batch.strategy] += (
+                seconds * (1 - _NEWS_DISCOUNT * batch.news) * (not batch.is_pass)
+            )
 
     def ops(self) -> list[str]:
         return sorted({one.op for one in self.strategies if may_run(one.op)})
@@ -210,19 +219,22 @@ class Schedule:
         return Batch(None, tier, [])
 
     def _next_pass(self, tier: Tier, room: Room, paused: Collection[str]) -> Batch | None:
+        has_turn = tier is _MODEL_TIER or self._accounts[tier].lead <= 0
         if tier is _MODEL_TIER and (
             batch := _take(self._large, lambda one: is_free(one.programs[0], paused))
         ):
             return batch
         for own, untried, make in self._passes:
-            if own in (None, tier) and (chosen := _take(untried, lambda one: one.op not in paused)):
+            if (own is None or (own is tier and has_turn)) and (
+                chosen := _take(untried, lambda one: one.op not in paused)
+            ):
                 programs: list[Program] = []
                 with self._blaming(chosen):
                     programs = list(filter(room.holds, make(chosen, tier, room)))
                 if own is _MODEL_TIER:
                     self._large += [Batch(chosen, tier, [program]) for program in programs[1:]]
                     programs = programs[:1]
-                return Batch(chosen, own or TIERS[0], programs)
+                return Batch(chosen, own or TIERS[0], programs, is_pass=own is not None)
         return None
 
     def _quick(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
@@ -244,16 +256,21 @@ class Schedule:
 
     def _stretched(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """What breaks past a size stays broken, so an op starts at the top of a tier."""
-        budget = min(2 ** (tier.high + 1), room.elements() // 4)
-        count = 4 if chosen.weight >= _COMMON else 2
-        for template in draw_templates(sequences(chosen, ()), count, self._rng.getrandbits(32)):
-            spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(8))
-            sized = max(spent, key=Program.cost)
-            for dtype in self._common(template):
-                program = variants.plain(sized, dtype)
-                yield (
-                    variants.with_gradients(program, template) if tier is _MIDDLE_TIER else program
-                )
+        budget = min(2 ** (tier.high + (tier is _MIDDLE_TIER)), room.elements() // 4)
+        count = 4 if chosen.weight >= _COMMON and tier is _MIDDLE_TIER else 1
+        drawn = draw_templates(sequences(chosen, ()), 3 * count + 1, self._rng.getrandbits(32))
+        lone = [template for template in drawn if _is_lone_call(template.program)] or drawn
+        for dtype in self._common(drawn[0]) * count:
+            template = self._rng.choice(lone)
+            spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(5))
+            program = variants.plain(
+                max(spent, key=lambda one: template.meter.load(one.sizes).cost), dtype
+            )
+            yield (
+                variants.with_gradients(program, template)
+                if tier is _MIDDLE_TIER or chosen.weight > _COMMON
+                else program
+            )
 
     def _widest(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """Large cases are too few to leave a model's largest layers to chance."""

@@ -138,7 +138,7 @@ class Variant:
         ordered = len(calls) > 1 or any(step.non_blocking for step in program.inputs())
         self._deferred = ordered and not writes and rng.random() < 0.25
         differentiates = roomy and dtype in INEXACT_TYPES and not self._deferred
-        self._backward = rng.choice((0, 0, 0.8)) if differentiates else 0
+        self._backward = rng.choice((0, 0.8, 0.8 * (load.cost < 2**21))) if differentiates else 0
         if load.cost > 2**24 and rng.random() < 0.6:  # These would cost several plain cases.
             self._backward = self._odd_values = 0
         self._autocast = (

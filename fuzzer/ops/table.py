@@ -250,6 +250,7 @@ _amend("torch.linalg.lstsq", several=True)
 _amend("torch.floor_divide", exact=True)
 _amend("torch.arange", formula="arange")
 _amend("torch.where", outs=(None,))
+_amend("F.linear", outs=())  # Its signature has none, and the one that it takes is half built.
 _amend("torch.masked_select torch.nonzero", outs=())  # Their results' shapes are not known.
 # Their examples are exact only by luck.
 _amend("torch.trace torch.float_power F.softshrink aten.native_dropout_backward", exact=False)

@@ -143,6 +143,7 @@ class Rounding(Interceptor):
         # A fused kernel may cancel inside, which looks like a small change to its operands.
         shake = 0 if is_simple else 2 * precision.inner if is_function else self._step(name)
         self.roundings += bool(shake)
+        shake *= "multilabel" not in name or "forward" in name  # It takes a mask as floats.
         written = args[0] if func._schema.is_mutable else None
         as_matrix = _FACTORS.fullmatch(name) is not None
         args = (
@@ -175,6 +176,7 @@ class Rounding(Interceptor):
         unit = self.precision.roundoff if self._keeps_half(name) else self.precision.inner
         if "prod" in name:  # Its roundings are all relative.
             return amount + size * math.sqrt(count) * self.precision.roundoff
+        unit *= 6 if _FACTORS.fullmatch(name) else 1  # They iterate.
         drift = min(count * unit / 4, 1) * self.precision.drifts
         return amount + (size + size.square().mean().sqrt() + ("logcum" in name)) * (
             math.sqrt(count) * unit + drift

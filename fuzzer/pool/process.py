@@ -100,6 +100,11 @@ class Worker:
         last = replace(reply[-1], kernels=tuple(kernels))
         return [*reply[:-1], _with_output(last, programs[len(reply) - 1], self._take_output())]
 
+    def lower_priority(self) -> None:
+        if self._handle:
+            with contextlib.suppress(psutil.Error):
+                self._handle.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 10))
+
     def close(self) -> None:
         """Kills it. A worker that is stuck in the driver may outlast even that."""
         if self._handle:

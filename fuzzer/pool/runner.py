@@ -127,6 +127,8 @@ class Runner:
         with (
             self.pool.sharing.take(alone) if alone or wait == "usual" else contextlib.nullcontext()
         ):
+            if wait == "long":  # It may well spin for minutes, so it gets only what others leave.
+                worker.lower_priority()
             outcomes = worker.run(
                 self._abridged(requests), self._patience(wait, cost), limit, self._killed
             )
@@ -143,7 +145,12 @@ class Runner:
         worker.slowest = Patience(0, 0)
         if last.free_memory is not None:
             self.pool.free_memory = last.free_memory
-        if last.retire or self._is_old() or (last.failure and last.failure.symptom == "overwrite"):
+        if (
+            last.retire
+            or wait == "long"
+            or self._is_old()
+            or (last.failure and last.failure.symptom == "overwrite")
+        ):
             self.close()
         return outcomes
 

@@ -1,6 +1,7 @@
 """Runs a finding's repro.py as a stranger would: in a Python of its own."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from fuzzer.program.outcomes import SILENT, Failure
 from fuzzer.render.repro import WRONG
 
 _SECONDS = 120
+_DIFFERS = re.compile("AssertionError: (Tensor-likes|Scalars) are not")
 # It must not outlive us, nor dump core.
 _START = """import runpy, sys
 from fuzzer.platforms import become_disposable
@@ -59,7 +61,7 @@ def _result(code: int, output: str, failure: Failure) -> ScriptResult:
         return "passes"
     raised = "Traceback (most recent call last)" in output
     if failure.symptom in SILENT:
-        same = WRONG in output and not raised
+        same = (WRONG in output and not raised) or _DIFFERS.search(output) is not None
     elif failure.symptom == "hang":
         same = "Timeout (" in output
     elif failure.symptom == "error":

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-_LONGEST_WAIT = 10  # A neighbour may be hung.
+_LONGEST_WAIT = 1  # A neighbour may be hung, and all the others wait as long.
 
 
 class DeviceLock:

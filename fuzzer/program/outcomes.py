@@ -60,7 +60,7 @@ class Mismatch(Struct, frozen=True, omit_defaults=True):
     by_definition: bool = False  # `result` is among what defines a factorisation.
     picture: tuple[str, ...] = ()  # Rows of `#` for wrong and `.` for right.
     victim: Ref | None = None  # The tensor that was overwritten.
-    kind: Literal["values", "shape", "dtype", "missing", "random"] = "values"
+    kind: Literal["values", "shape", "dtype", "missing", "random", "unsteady"] = "values"
     bias: float = (
         0.0  # If set, the elements are this much too large together, and `rtol` bounds that.
     )
@@ -88,12 +88,18 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     def symptom_in_full(self) -> str:
         if self.mismatch and self.symptom == "imprecise":
             return f"imprecise: {self.mismatch.excuse}"
-        if self.mismatch and self.mismatch.kind != "values":
+        if self.mismatch and self.mismatch.kind not in ("values", "unsteady"):
             return f"{self.symptom} {self.mismatch.kind}"
         if self.symptom != "error":
             return self.symptom
         return self.cause or re.sub(r"0x[0-9a-f]+|[\d, ]*\d|\b(Half|BFloat16|Float|Double)\b", "#",
                                     self.message.partition("\n")[0])[:80]  # fmt: skip
+
+    def look(self) -> str:
+        """What the damage is like. Two faults that fail in the same way may still differ in this."""
+        if self.mismatch is None:
+            return self.phase
+        return "not finite" if self.mismatch.got.lstrip("-") in ("nan", "inf") else "finite"
 
     def signature(self) -> tuple[object, ...]:
         """All that tells failures apart before triage."""

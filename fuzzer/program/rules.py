@@ -1,15 +1,24 @@
-"""When a fault strikes: a conjunction of conditions on the features of one kernel call."""
+"""When a fault strikes: conditions on the features of one kernel call."""
 
 import math
 from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Feature = None | bool | int | float | str
 Features = dict[str, Feature]
 CALLS = "calls"  # How often the kernel has run in the process: the feature of cumulative faults.
-VALUE_FEATURES = ("max", "min", "magnitude", "spread", "nonfinite")  # These need a download.
+RESULT = "result.numel"  # Before a launch, only the meta kernel knows it.
+VALUE_FEATURES = (
+    "max",
+    "min",
+    "magnitude",
+    "spread",
+    "nonfinite",
+    "repeats",
+)  # These need a download.
 
 
 class Kernel(Struct, frozen=True):
@@ -27,13 +36,19 @@ def finite(value: Feature) -> Feature:
 
 
 def read(features: Mapping[str, Feature], name: str) -> Feature:
-    """A feature, or the product or difference of two."""
-    for sign in " * ", " - ":
+    """A feature, or the product, quotient or difference of two."""
+    for sign in " * ", " - ", " / ":
         if sign in name:
             first, second = (features.get(part) for part in name.split(sign, 1))
             if not isinstance(first, int) or not isinstance(second, int):
                 return None
-            return first * second if sign == " * " else first - second
+            return (
+                first * second
+                if "*" in sign
+                else first - second
+                if "-" in sign
+                else first // max(second, 1)
+            )
     return features.get(name)
 
 
@@ -62,16 +77,34 @@ class Condition(Struct, frozen=True, omit_defaults=True):
         return self.feature.rpartition(".")[2] in VALUE_FEATURES
 
 
+Clause = tuple[Condition, ...]  # All of them hold.
+
+
 class Rule(Struct, frozen=True, omit_defaults=True):
     kernel: str
-    conditions: tuple[Condition, ...]
+    conditions: Clause
     after: tuple[str, ...] = ()  # Labels of the steps that must come first.
     text: str = ""  # Empty where no rule fits: the conditions then only outline the failures.
     evidence: str = ""  # The fresh points that it was tested on.
     nearly: str = ""  # Where no rule fits: what all failures share, if few passes do.
+    others: tuple[Clause, ...] = ()  # Or one of these holds.
+    sure: bool = False  # It has foretold many fresh cases, near its edge and far from it.
+
+    @property
+    def clauses(self) -> tuple[Clause, ...]:
+        return self.conditions, *self.others
 
     def holds(self, features: Mapping[str, Feature]) -> bool:
-        return all(condition.holds(features) for condition in self.conditions)
+        return any(all(one.holds(features) for one in clause) for clause in self.clauses)
+
+    def mentions(self, feature: str) -> bool:
+        return any(one.feature == feature for clause in self.clauses for one in clause)
+
+    def without(self, feature: str) -> "Rule":
+        first, *others = (
+            tuple(c for c in clause if c.feature != feature) for clause in self.clauses
+        )
+        return replace(self, conditions=first, others=tuple(others))
 
 
 class Point(Struct, frozen=True, omit_defaults=True):
@@ -80,3 +113,4 @@ class Point(Struct, frozen=True, omit_defaults=True):
     features: Features
     sizes: dict[str, int]
     failed: bool
+    look: str = ""  # Of the failure.

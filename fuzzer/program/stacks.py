@@ -20,6 +20,7 @@ class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
     device_count: int = 1
     threads: int = 1
     free_memory: int | None = None
+    own_memory: bool = False  # It is known not to share its memory with the host.
     automatic_cpu: bool = False  # No device was named, and this build of torch has no other.
     opaque: bool = False  # Its tensors have no address, and their strides are a fiction.
     # These two may hold secrets, so only short digests are kept.

@@ -143,12 +143,14 @@ class Action(Struct, frozen=True, tag="action", omit_defaults=True):
     """Something without a result.
 
     `dirty` fills `elements` with NaN and frees them. `pause` gives a driver's threads time to die.
+    `sweep` tests `count` blocks of memory with patterns, each of `elements` 32-bit words.
     """
 
     name: Name
-    op: Literal["synchronize", "empty_cache", "free", "dirty", "pause"]
+    op: Literal["synchronize", "empty_cache", "free", "dirty", "pause", "sweep"]
     target: Ref | None = None
     elements: Dim = 0
+    count: Annotated[int, Meta(ge=0, le=4096)] = 0
 
 
 class Loop(Struct, frozen=True, tag="loop"):
@@ -167,6 +169,11 @@ class Program(Struct, frozen=True, omit_defaults=True):
     limits: dict[Name, tuple[int, int]] = {}  # For sizes that are not simply "1 or more".
     dtype: TypeName = "float32"
     deferred: bool = False  # Run every step before reading anything back.
+    dtypes: tuple[TypeName, ...] = ()  # The floats that it is valid in, unless that is all of them.
+    steady: bool = False  # Each round of its loop must give the very same bits.
+
+    def takes(self, dtype: TypeName) -> bool:
+        return not self.dtypes or dtype not in FLOAT_TYPES or dtype in self.dtypes
 
     def step(self, name: str) -> Step:
         return next(step for step in self.steps if step.name == name)
@@ -226,7 +233,10 @@ def _demand(step: Step) -> Demand:
         return Demand(step.shape or (), step.scratch, step.work)
     if isinstance(step, Input):
         return Demand(step.shape)
-    return Demand((step.elements,) if isinstance(step, Action) else ())
+    is_sweep = (
+        isinstance(step, Action) and step.op == "sweep"
+    )  # It takes what there is, and no more.
+    return Demand((step.elements,) if isinstance(step, Action) and not is_sweep else ())
 
 
 def op_of(step: Step) -> str:

@@ -7,6 +7,7 @@ from fuzzer.program.flags import changed_flags
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import short_name
+from fuzzer.render import repro
 from fuzzer.render.advice import for_maintainers
 
 _NOTES = {
@@ -42,6 +43,12 @@ def render(finding: Finding, script: str) -> str:
             else _NOTES[finding.status]
         )
         parts.append(f"**{finding.status.capitalize()}.** {note}")
+    if finding.trouble:
+        parts.append(f"**It is the whole device, and not this op.** {finding.trouble.advice}")
+    if finding.upstream:
+        parts.append(
+            "**This is torch's own bug.** The CPU fails in just the same way, so this stack is not to blame."
+        )
     if finding.stayed_down:
         parts.append(_STAYED_DOWN)
     if finding.rule:
@@ -65,6 +72,7 @@ def render(finding: Finding, script: str) -> str:
     if finding.launched:
         parts += ["## Kernels launched", _block("\n".join(finding.launched))]
     parts += ["## To reproduce", *filter(None, [SCRIPT_NOTES.get(finding.script)])]
+    parts.append(f"Run `{repro.usage(finding)}`. It prints ok on a healthy device.")
     parts.append(_block(script, "python"))
     if case.failure.stderr.strip():
         parts += ["## The end of stderr", _block(case.failure.stderr)]

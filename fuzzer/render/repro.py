@@ -6,17 +6,18 @@ from fuzzer.backends import backend_of, switches
 from fuzzer.corpus.finding import Finding
 from fuzzer.ops import forms
 from fuzzer.ops.table import OPS, is_custom
-from fuzzer.program.cases import Case
 from fuzzer.program.flags import changed_flags, flag_statement
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import SILENT, Mismatch
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import FLOAT_TYPES, INTEGER_TYPES, Action, Call, Input, Ref, Step
+from fuzzer.render.inputs import Inputs
 from fuzzer.render.source import helpers_for
 from fuzzer.render.statements import Statements, indented, variable
 
-WRONG = " wrong: "  # In what a script says of a wrong result.
-_HANG_SECONDS, _OTHER_SECONDS = 30, 600
+WRONG = " wrong: "  # In what a script says of a wrong result, unless it leaves the words to torch.
+_WATCHDOG = "faulthandler.dump_traceback_later(30, exit=True)  # Ends a hang."
+_BACKEND = "backend = getattr(torch, device.type)"
 _SYNCHRONIZE = "backend.synchronize()"
 _FACTS = {  # A test for each, and what to say.
     "shape": (
@@ -41,29 +42,23 @@ _SETUP = [
 
 def render(finding: Finding) -> str:
     case, stack = finding.case, finding.case.stack
-    body = "\n".join(_Body(case).lines())
+    body = "\n".join(_Body(finding).lines())
     code = "\n\n".join([*helpers_for(body), body])
     portable = switches.portable(stack.switches)
     headline = "".join(c for c in finding.headline if c.isprintable() and c not in '"\\')
+    hangs = "hang" in (case.failure.symptom, *case.ways) or case.failure.symptom == "freeze"
     modules = {
+        "faulthandler": hangs,
         "math": "math." in code,
         "os": portable or "os." in finding.imports,
         "runpy": stack.setup,
         "sys": True,
         "time": "time." in code,
     }
-    usage = (
-        "[DEVICE] SETUP.py, with the set-up file that it was found with"
-        if stack.setup
-        else "[DEVICE]"
-    )
     lines = [
-        f'"""{headline}',
-        "",
-        f'Usage: python repro.py {usage}. It exits 0 on a healthy device.\n"""',
-        "import faulthandler",
+        f'"""{headline}"""',
+        *[f"# Usage: {usage(finding)}"] * bool(stack.setup),
         *(f"import {name}" for name, is_used in modules.items() if is_used),
-        "",
         *(f"os.environ.setdefault({k!r}, {v!r})" for k, v in portable.items()),
         *(f"# Found with {k}={v}" for k, v in stack.switches.items() if k not in portable),
         *["# Found with other variables from --env, which are not recorded."]
@@ -75,16 +70,18 @@ def render(finding: Finding) -> str:
         *(flag_statement(*flag) for flag in changed_flags(stack.flags).items()),
         *_SETUP * bool(stack.setup),
         *finding.imports.splitlines(),
-        _watchdog(case),
+        *[_WATCHDOG] * hangs,
         f"device = torch.device(sys.argv[1] if sys.argv[1:] else {stack.device!r})",
         *_backend(stack, code),
     ]
-    return "\n".join(lines) + "\n\n" + code + "\n"
+    text = "\n".join(lines) + "\n" * (1 + code.startswith("def")) + code + "\n"
+    if text.count("backend.") == 1:
+        text = text.replace(f"{_BACKEND}\n", "").replace("backend.", "getattr(torch, device.type).")
+    return text
 
 
-def _watchdog(case: Case) -> str:
-    seconds = _HANG_SECONDS if case.failure.symptom == "hang" else _OTHER_SECONDS
-    return f"faulthandler.dump_traceback_later({seconds}, exit=True)  # Ends a hang."
+def usage(finding: Finding) -> str:
+    return "python repro.py [DEVICE]" + " SETUP.py" * bool(finding.case.stack.setup)
 
 
 def _backend(stack: Stack, code: str) -> list[str]:
@@ -95,16 +92,21 @@ def _backend(stack: Stack, code: str) -> list[str]:
         lines.append(f"torch.set_num_threads({stack.threads})")
     if "backend." not in code:
         return lines
-    lines.append("backend = getattr(torch, device.type)")
+    lines.append(_BACKEND)
     if "backend.empty_cache" in code:
         lines.append('backend.empty_cache = getattr(backend, "empty_cache", lambda: None)')
     return lines + ["backend.set_device(device)"] * (":" in stack.device)
 
 
 class _Body:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, finding: Finding) -> None:
+        case = finding.case
         self._case, self._program, self._failure = case, case.program, case.failure
+        # A check of a whole storage needs the very layout.
+        self._plain = finding.plain and not (case.failure.mismatch and case.failure.mismatch.victim)
         self._write = Statements(case.program, case.stack)
+        self._inputs = Inputs(self._write, case, finding.tensors if self._plain else None)
+        self._inlined: dict[Ref, str] = {}
         self._mismatch = case.failure.mismatch or Mismatch(0, (), 0, rtol=0.05, atol=0.05)
         self._compares = case.failure.symptom in SILENT
         self._opaque = case.stack.opaque
@@ -126,12 +128,13 @@ class _Body:
         if not self._case.rate.is_certain and not self._case.first_call:
             tries = self._case.rate.tries_to_see(0.99999)
             if self._failure.symptom == "hang":  # Many healthy tries must not add up to one.
-                lines.insert(0, _watchdog(self._case))
+                lines.insert(0, _WATCHDOG)
             lines = [
                 f"for attempt in range({tries}):  # It failed in {self._case.rate}.",
                 *indented(lines),
             ]
-        return [*self._write.sizes(), *lines, 'print("ok")']
+        firsts = ["firsts = {}"] * (self._mismatch.kind == "unsteady")
+        return [*self._write.sizes(), *firsts, *lines, 'print("ok")']
 
     def _step(self, step: Step) -> list[str]:
         failing = step.name == self._failure.step
@@ -149,7 +152,7 @@ class _Body:
             reads = self._later if self._program.deferred else lines
             reads += self._write.reads(step)
         if differentiates:
-            lines += self._write.backward(step, may_lack=self._mismatch.kind == "missing")
+            lines += self._inputs.backward(step, may_lack=self._mismatch.kind == "missing")
             lines += ["[g.cpu() for g in gradients]"] * (self._opaque and not after)
         if failing and self._failure.phase == "download" and not self._compares:
             after = [f"storage({self._result(step, self._write.tensor)}).cpu()"]
@@ -165,10 +168,10 @@ class _Body:
         return [*self._write.region(group), *checks] if group else []
 
     def _input(self, step: Input, failing: bool) -> list[str]:
-        name, made = variable(step.name), self._write.host_input(step)
+        name, made = variable(step.name), self._inputs.host(step)
         if not self._keeps_host(step) and not failing:
-            return [f"{name} = {self._write.upload(step, made)}"]
-        lines = [f"{name}_host = {made}", f"{name} = {self._write.upload(step, f'{name}_host')}"]
+            return [f"{name} = {self._inputs.upload(step, made)}"]
+        lines = [f"{name}_host = {made}", f"{name} = {self._inputs.upload(step, f'{name}_host')}"]
         if failing and self._compares:
             lines += self._unchanged(f"{name}_host", name, step.layout == PLAIN)
         elif failing and self._opaque:
@@ -194,6 +197,9 @@ class _Body:
 
     def _checks(self, call: Call) -> tuple[list[str], list[str]]:
         """What goes before the failing call, and what goes after it."""
+        if self._mismatch.kind == "unsteady":
+            now = f"{self._write.tensor(Ref(call.name))}.cpu()"
+            return [], [f"got, expected = {now}, firsts.setdefault(0, {now})", *self._verdict()]
         if victim := self._mismatch.victim:
             tensor, step = self._write.tensor(victim), self._program.step(victim.name)
             if self._keeps_host(step) and isinstance(step, Input):
@@ -216,9 +222,13 @@ class _Body:
                 for ref in call.operands()
             ]
             return saved, self._randomness(call, span)
-        before = [self._reference_operand(call, ref) for ref in forms.functional(call).operands()]
+        before = [
+            line
+            for ref in forms.functional(call).operands()
+            for line in self._reference_operand(call, ref)
+        ]
         formula = OPS[call.op].formula if self._mismatch.by_formula else None
-        reference = self._write.expression(call, _reference_name, True, formula)
+        reference = self._write.expression(call, self._reference, True, formula)
         before += self._write.assignment(
             call, _reference_name(Ref(call.name)), reference, _reference_name, True
         )
@@ -235,24 +245,33 @@ class _Body:
             f'    sys.exit(f"The result is{WRONG}{{found}}")',
         ]
 
-    def _reference_operand(self, call: Call, ref: Ref) -> str:
+    def _reference_operand(self, call: Call, ref: Ref) -> list[str]:
         tensor = self._write.tensor(ref)
         step = self._program.step(ref.name)
         source = f"exact({self._download(tensor, may_have_gaps=True)})"
         if isinstance(step, Input) and self._keeps_host(step):
-            widens = (step.dtype or self._program.dtype) in FLOAT_TYPES[:3] and step.layout == PLAIN
+            is_dense = step.layout == PLAIN or self._inputs.has_view(step)
+            widens = (step.dtype or self._program.dtype) in FLOAT_TYPES[:3] and is_dense
             source = f"{tensor}_host.double()" if widens else f"exact({tensor}_host)"
-            if step.dtype in (*INTEGER_TYPES, "bool") and step.layout == PLAIN and not step.written:
+            if step.dtype in (*INTEGER_TYPES, "bool") and is_dense and not step.written:
                 source = f"{tensor}_host"
         if OPS[call.op].own_dtype:
             source = f"{self._download(tensor, may_have_gaps=True)}.clone()"
         line = f"{_reference_name(ref)} = {source}"
         is_leaf = self._failure.backward and call.backward and ref in call.backward.operands
-        return line + ".requires_grad_()" * bool(is_leaf)
+        if not is_leaf and not OPS[call.op].writes and self._keeps_host(step):
+            self._inlined[ref] = source
+            return []
+        return [line + ".requires_grad_()" * bool(is_leaf)]
+
+    def _reference(self, ref: Ref) -> str:
+        return self._inlined.get(ref) or _reference_name(ref)
 
     def _download(self, tensor: str, may_have_gaps: bool) -> str:
         return (
-            f"move({tensor}, {_CPU})" if may_have_gaps and not self._opaque else f"{tensor}.cpu()"
+            f"move({tensor}, {_CPU})"
+            if may_have_gaps and not (self._opaque or self._plain)
+            else f"{tensor}.cpu()"
         )
 
     def _result(self, call: Call, tensor: Callable[[Ref], str]) -> str:
@@ -275,8 +294,10 @@ class _Body:
         got, expected = self._result(call, self._write.tensor), self._result(call, _reference_name)
         if self._failure.backward and call.backward:
             result = _reference_name(Ref(call.name)) + "[0]" * op.several
+            is_plain = call.backward.layout == PLAIN
+            exact_gradient = f"gradient.to({result}.dtype)" if is_plain else "exact(gradient)"
             leaf = _reference_name(call.backward.operands[index])
-            expected = f"torch.autograd.grad({result}, {leaf}, exact(gradient))[0]"
+            expected = f"torch.autograd.grad({result}, {leaf}, {exact_gradient})[0]"
         if call.tiles:
             tiles = self._write.argument(call.tiles)
             which = ("0", f"({tiles}) // 2", "-1")[index]
@@ -292,7 +313,7 @@ class _Body:
         if op.picks and not self._failure.backward and not call.kwargs.get("stable"):
             if (index or not op.several) and "dim" in call.kwargs:  # Any index among ties is right.
                 source, dim = (
-                    _reference_name(call.operands()[0]),
+                    self._reference(call.operands()[0]),
                     self._write.argument(call.kwargs.get("dim")),
                 )
                 lines.append(
@@ -305,7 +326,7 @@ class _Body:
         return lines + self._verdict()
 
     def _definition(self, call: Call) -> list[str]:
-        op, matrix = OPS[call.op], _reference_name(call.operands()[0])
+        op, matrix = OPS[call.op], self._reference(call.operands()[0])
         got, expected = (
             name if op.several else f"[{name}]"
             for name in (variable(call.name), _reference_name(Ref(call.name)))
@@ -329,18 +350,15 @@ class _Body:
                 f"if bias.abs() > {rtol}:",
                 f'    sys.exit(f"The result is{WRONG}it is off by {{bias:+.3%}} on the whole")',
             ]
-        if self._mismatch.by_definition:
-            test = f"~((got - expected).abs() <= {atol})"
-        elif rtol or atol:
-            test = f"~torch.isclose(got.double(), expected.double(), rtol={rtol}, atol={atol}, equal_nan=True)"
+        if self._mismatch.by_definition or rtol or atol:
+            pair = (
+                "got, expected"
+                if self._mismatch.by_definition
+                else "got.double(), expected.double()"
+            )
         else:
-            test = "(got != expected.to(got.dtype)) & ~(got.isnan() & expected.isnan())"
-        return [
-            f"wrong = {test}",
-            "if wrong.any():",
-            '    sys.exit(f"{wrong.sum()} of {wrong.numel()} elements are wrong: "',
-            '             f"got {got[wrong][:4].tolist()}, expected {expected[wrong][:4].tolist()}")',
-        ]
+            pair = "got, expected.to(got.dtype)"
+        return [f"torch.testing.assert_close({pair}, rtol={rtol}, atol={atol}, equal_nan=True)"]
 
 
 def _saved_name(ref: Ref) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
 _HELPERS = tuple(
-    f"runtime/{name}.py" for name in ("recipes", "formulas", "definitions", "composites", "regions")
+    f"runtime/{name}.py"
+    for name in ("recipes", "formulas", "definitions", "composites", "regions", "patterns")
 )
 _REROUTING = (
     "program/rules.py",

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from fuzzer.backends import backend_of
 from fuzzer.ops import forms
 from fuzzer.ops.table import OPS, is_custom
-from fuzzer.program.layouts import PLAIN, Layout
-from fuzzer.program.sizes import Size, shape_of, substitute
+from fuzzer.program.sizes import Size, substitute
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import (
     PAUSE_SECONDS,
@@ -16,12 +15,10 @@ from fuzzer.program.steps import (
     Call,
     Constant,
     DType,
-    Input,
     Place,
     Program,
     Ref,
     Slice,
-    Values,
 )
 from fuzzer.render.source import helper_names
 
@@ -40,6 +37,7 @@ _RESERVED = {
     "wrong",
     "before",
     "region",
+    "firsts",
 }
 _ATTRIBUTES = ("T", "H", "mT", "mH")
 _SPACES = {"Tensor": "torch.Tensor.", "aten": "torch.ops.aten.", "composite": ""}
@@ -56,11 +54,11 @@ def indented(lines: list[str]) -> list[str]:
 class Statements:
     def __init__(self, program: Program, stack: Stack) -> None:
         self.program, self._stack = program, stack
-        self._move = "sliced" if stack.opaque else "move"
         self._ones = {name: 1 for name, size in program.sizes.items() if size == 1}
 
     def sizes(self) -> list[str]:
-        return [f"{name} = {size}" for name, size in self.program.sizes.items() if size != 1]
+        sizes = {name: str(size) for name, size in self.program.sizes.items() if size != 1}
+        return [f"{', '.join(sizes)} = {', '.join(sizes.values())}"] * bool(sizes)
 
     def tensor(self, ref: Ref) -> str:
         step = self.program.step(ref.name)
@@ -120,33 +118,6 @@ class Statements:
             text = f"{function or _SPACES.get(space, f'{space}.') + name}({', '.join(args)})"
         return f"torch.tensor({text})" if OPS[call.op].number else text
 
-    def recipe(self, values: Values, shape: str, dtype: str) -> str:
-        low = values.axis if values.kind == "distinct" else values.low
-        ends = f"{self.argument(low)}, {self.argument(values.high)}"
-        return f"{values.kind}({values.seed}, {shape}, {ends}, {dtype})"
-
-    def laid_out(self, host: str, layout: Layout, shape: tuple[int, ...]) -> str:
-        if layout == PLAIN:
-            return host
-        return f"strided({host}, strides={layout.strides(shape)}, offset={layout.offset})"
-
-    def host_input(self, step: Input) -> str:
-        dtype = f"torch.{step.dtype or self.program.dtype}"
-        made = self.recipe(step.values, self.argument(step.shape), dtype)
-        return self.laid_out(made, step.layout, shape_of(step.shape, self.program.sizes))
-
-    def upload(self, step: Input, host: str) -> str:
-        options = ", non_blocking=True" * step.non_blocking
-        if step.layout == PLAIN:
-            host += ".pin_memory()" * step.pinned
-            return host if step.on_host else f"{host}.to(device{options})"
-        if self._stack.opaque or not (step.pinned or step.non_blocking):
-            return host if step.on_host else f"{self._move}({host}, device)"
-        base = f"storage({host})" + ".pin_memory()" * step.pinned
-        shape = shape_of(step.shape, self.program.sizes)
-        view = f".as_strided({shape}, {step.layout.strides(shape)}, {step.layout.offset})"
-        return base + ("" if step.on_host else f".to(device{options})") + view
-
     def run(self, call: Call) -> list[str]:
         lines = []
         for ref in call.backward.operands if call.backward else ():
@@ -199,22 +170,14 @@ class Statements:
         name = variable(call.name)
         return [f"[part.cpu() for part in {name}]" if OPS[call.op].several else f"{name}.cpu()"]
 
-    def backward(self, call: Call, may_lack: bool) -> list[str]:
-        """Leaves the result's gradient, on the host, in `gradient`."""
-        assert call.backward
-        result, layout = self.tensor(Ref(call.name)), call.backward.layout
-        made = self.recipe(call.backward.values, f"{result}.shape", f"{result}.dtype")
-        shape = shape_of(call.shape or (), self.program.sizes)
-        moved = "gradient.to(device)" if layout == PLAIN else f"{self._move}(gradient, device)"
-        leaves = self.argument(call.backward.operands)
-        return [
-            f"gradient = {self.laid_out(made, layout, shape)}",
-            f"gradients = torch.autograd.grad({result}, {leaves}, {moved}{', allow_unused=True' * may_lack})",
-        ]
-
     def action(self, step: Action) -> list[str]:
         if step.target:
             return [f"del {variable(step.target.name)}"]
+        if step.op == "sweep":
+            return [
+                f"for place in filter(None, bad_places(device, {step.count}, {self.argument(step.elements)})):",
+                '    sys.exit(f"Its memory is wrong: {place}")',
+            ]
         if step.op == "pause":
             return [f"time.sleep({2 * PAUSE_SECONDS})  # It dies a moment later."]
         if not self._stack.opaque:

@@ -9,12 +9,16 @@ from pathlib import Path
 
 from fuzzer.corpus.finding import Finding
 from fuzzer.errors import UsageError
-from fuzzer.program.rules import CALLS, Condition
-from fuzzer.program.workarounds import Route, switches_of
+from fuzzer.program.rules import CALLS, Condition, Rule
+from fuzzer.program.workarounds import Route, Workaround, formula_for, switches_of
 from fuzzer.render.source import definitions_for
 
 _FUNCTIONS = {"formula": "written_out", "contiguous": "contiguous", "cpu": "on_cpu"}
 MARK = b"Written by `fuzzer workarounds`"
+# Kernels may pad head sizes, and under autocast have other dtypes.
+_SHARED = re.compile(
+    r"is_causal|(query|key|value|input)\.(shape\[-2\]|rows|batches)|input\.shape\[-1\]"
+)
 _VALUE_MARGIN = 0.25  # Thresholds on float values are approximate.
 _HEADER = '''"""Workarounds for this GPU stack's faults. Import this module first, before torch.
 
@@ -49,10 +53,17 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten'''
 
 def routes_of(findings: Iterable[Finding]) -> tuple[Route, ...]:
     return tuple(
-        Route(one.id, one.headline, one.case.stack.type, one.rule, one.workaround)
+        route_of(one, one.workaround)
         for one in findings
-        if one.rule and one.workaround
+        if one.workaround and (one.rule or one.site)
     )
+
+
+def route_of(finding: Finding, workaround: Workaround) -> Route:
+    rule = finding.rule
+    if rule is None or workaround.whole:
+        rule = Rule(finding.site.kernel.name if finding.site else rule.kernel if rule else "", ())
+    return Route(finding.id, finding.headline, finding.case.stack.type, rule, workaround)
 
 
 def render(routes: tuple[Route, ...], unavoided: Sequence[str] = ()) -> str:
@@ -103,18 +114,27 @@ def _route(route: Route) -> str:
         function = f"functools.partial(in_dtype, dtype=torch.{workaround.detail})"
     elif workaround.kind == "halves" and workaround.detail != "dim":
         function = f"functools.partial(in_halves, axis={workaround.detail!r})"
-    conditions = [c for c in rule.conditions if _is_checked(c, route)]
-    test = " and ".join(map(_test, conditions)) or "True"
-    arguments = [repr(rule.kernel), repr(route.device), f"lambda f: {test}", function]
-    arguments += ["reads_values=True"] * any(condition.needs_values() for condition in conditions)
+    hooked = (workaround.kind == "formula" and formula_for(rule.kernel)) or rule.kernel
+    clauses = [[c for c in clause if _is_checked(c, route, hooked)] for clause in rule.clauses]
+    tests = [" and ".join(map(_test, clause)) for clause in clauses]
+    arguments = [
+        repr(hooked),
+        repr(route.device),
+        f"[{', '.join(f'lambda f: {test}' for test in tests)}]" if all(tests) else "None",
+        function,
+    ]
+    arguments += ["reads_values=True"] * any(c.needs_values() for clause in clauses for c in clause)
     return "\n".join([*comments, "reroute(", *(f"    {argument}," for argument in arguments), ")"])
 
 
-def _is_checked(condition: Condition, route: Route) -> bool:
+def _is_checked(condition: Condition, route: Route, hooked: str) -> bool:
     """Leaving a condition out reroutes more calls, which is safe."""
+    if hooked != route.rule.kernel:  # The public call has only some of its kernel's arguments.
+        parts = re.split(" [*/-] ", condition.feature)
+        return not condition.needs_values() and all(_SHARED.fullmatch(part) for part in parts)
     if "." in route.rule.kernel:  # Callers may pass any other argument by position or by name.
         return (
-            condition.feature.startswith("arg0.")
+            all(part.startswith("arg0.") for part in re.split(" [*/-] ", condition.feature))
             and "requires_grad" not in condition.feature
             and not condition.needs_values()
             and not isinstance(

@@ -1,15 +1,15 @@
-"""Whether two failures are one fault."""
+"""Whether two failures are one fault. It takes evidence, since a wrong merge loses a finding."""
 
-from collections.abc import Iterator
-
-from msgspec.structs import replace
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from fuzzer.corpus.finding import Finding
-from fuzzer.program.rules import Point, Rule
+from fuzzer.program.cases import Case
+from fuzzer.program.rules import Clause, Point, Rule
 from fuzzer.rules.fit import Fit, fit
-from fuzzer.rules.relevance import irrelevant_features, prerequisites
+from fuzzer.rules.relevance import irrelevant_features, prerequisites, trust_in_passes
 
-_EXPLAINED = 0.75
+_OVERLAP = 0.2
 
 
 def same_fault(known: Finding, new: Finding) -> bool:
@@ -24,55 +24,74 @@ def same_fault(known: Finding, new: Finding) -> bool:
         return False
     if known.rule is None:
         return known.site.kernel.features == new.site.kernel.features
-    return _inside(new, known.rule) or bool(
-        new.rule and (_inside(known, new.rule) or _one_rule(known, new))
+    return _accounts_for(known, new) or bool(
+        new.rule and (_accounts_for(new, known) or _overlap(known, new) or _one_rule(known, new))
     )
 
 
-def _inside(finding: Finding, rule: Rule) -> bool:
-    assert finding.site
-    before = prerequisites(finding.case.program, finding.case.failure.step)
-    return set(rule.after) <= set(before) and rule.holds(finding.site.kernel.features)
+def may_explain(known: Finding, case: Case) -> bool:
+    """Whether it would explain the case, should that reach its rule."""
+    if case.silent:
+        return case.failure.way() in known.case.all_ways and case.failure.look() in looks_of(known)
+    is_sure_death = not known.case.silent and known.rule is not None and bool(known.rule.text)
+    return is_sure_death or case.failure.way() in known.case.all_ways
+
+
+def looks_of(finding: Finding) -> set[str]:
+    return {finding.case.failure.look(), *(point.look for point in finding.points)}
+
+
+def _accounts_for(known: Finding, new: Finding) -> bool:
+    """The new case is inside the known rule, and the damage is of a kind that has been seen there."""
+    assert known.rule and new.site
+    before = prerequisites(new.case.program, new.case.failure.step)
+    is_inside = set(known.rule.after) <= set(before) and known.rule.holds(new.site.kernel.features)
+    return is_inside and (not new.case.silent or new.case.failure.look() in looks_of(known))
+
+
+def _overlap(first: Finding, second: Finding) -> bool:
+    assert first.rule and second.rule
+    if not (first.rule.text and second.rule.text and first.rule.after == second.rule.after):
+        return False
+    return are_one(first.rule.conditions, second.rule.conditions, [*first.points, *second.points])
 
 
 def _one_rule(first: Finding, second: Finding) -> bool:
-    """Both sets of points fit a rule that is no more complex than they need apart."""
+    """One clause, no more complex than either needs alone, fits the points of both as well."""
     assert first.rule and second.rule
     if first.rule.after != second.rule.after or not first.points or not second.points:
         return False
-    if not first.rule.text and not second.rule.text:
-        return True  # Nothing tells them apart.
-    if _abut(first.rule, second.rule) or _abut(second.rule, first.rule):
-        return True
-    together = fit_together(first, second)
-    most = max(len(first.rule.conditions), len(second.rule.conditions))
-    return (together.exact and len(together.conditions) <= most) or _one_core(first, second)
-
-
-def _abut(lower: Rule, upper: Rule) -> bool:
-    """One begins just where the other ends, because steering stopped its shrinking there."""
-    ends = [c for c in lower.conditions if c.test in ("<", "<=") and ".shape[" in c.feature]
-    starts = (replace(c, test={"<": ">=", "<=": ">"}[c.test]) for c in ends)
-    return any(start in upper.conditions for start in starts)
-
-
-def _one_core(first: Finding, second: Finding) -> bool:
-    """A wrong kernel is right by luck at odd sizes, which leaves no rule, or a long one for each
-    corner. Two faults would not share the conditions that explain most of their passes."""
-    assert first.rule and second.rule
-    if all(rule.text and len(rule.conditions) <= 3 for rule in (first.rule, second.rule)):
+    if first.case.silent and not looks_of(first) & looks_of(second) - {""}:
         return False
-    core = Rule("", tuple(c for c in first.rule.conditions if c in second.rule.conditions))
-    passes = ([p for p in finding.points if not p.failed] for finding in (first, second))
-    return bool(core.conditions) and all(
-        sum(not core.holds(point.features) for point in points) >= _EXPLAINED * len(points)
-        for points in passes
+    apart = [fit_together(one, one) for one in (first, second)]
+    together = fit_together(first, second, most_clauses=1)
+    is_simple = together.price <= max(one.price for one in apart) + 0.5
+    return is_simple and together.purity >= min(one.purity for one in apart) - 0.03
+
+
+def are_one(first: Clause, second: Clause, points: Sequence[Point]) -> bool:
+    """Whether two clauses are the sides of one "or": they overlap, and their damage looks alike."""
+    inside = [
+        {
+            place
+            for place, point in enumerate(points)
+            if point.failed and Rule("", clause).holds(point.features)
+        }
+        for clause in (first, second)
+    ]
+    own = (inside[0] - inside[1], inside[1] - inside[0])
+    looks = {
+        look for some in own for look, _ in Counter(points[n].look for n in some).most_common(1)
+    }
+    return len(looks) <= 1 and len(inside[0] & inside[1]) >= max(
+        _OVERLAP * min(map(len, inside)), 3
     )
 
 
-def fit_together(first: Finding, second: Finding) -> Fit:
+def fit_together(first: Finding, second: Finding, most_clauses: int = 3) -> Fit:
     ignored = (set(irrelevant_features(finding.case.program)) for finding in (first, second))
-    return fit(joint_points(first, second), set.intersection(*ignored))
+    trust = min(trust_in_passes(finding.case) for finding in (first, second))
+    return fit(joint_points(first, second), set.intersection(*ignored), trust, most_clauses)
 
 
 def joint_points(first: Finding, second: Finding) -> list[Point]:
@@ -83,4 +102,8 @@ def joint_points(first: Finding, second: Finding) -> list[Point]:
         rule = other.rule if weaker and other.rule and other.rule.text else None
         return (p for p in finding.points if p.failed or not (rule and rule.holds(p.features)))
 
-    return [*telling(first, second), *telling(second, first)]
+    return (
+        list(first.points)
+        if first is second
+        else [*telling(first, second), *telling(second, first)]
+    )

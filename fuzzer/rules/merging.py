@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fuzzer.corpus.finding import Finding
 from fuzzer.program.cases import Site
 from fuzzer.program.outcomes import Failure
+from fuzzer.program.rules import Rule
 from fuzzer.program.steps import short_name
 from fuzzer.rules.identity import fit_together, joint_points, same_fault
 from fuzzer.rules.wording import rule_of
@@ -48,12 +49,19 @@ def may_be_plainer(failure: Failure, known: Finding) -> bool:
 def refitted(kept: Finding, other: Finding) -> Finding:
     """With its rule fitted to both findings' points."""
     old = kept.rule
-    if old is None or other.rule is None or kept.site is None:
+    if old is None or other.rule is None or kept.site is None or not kept.points:
         return kept
     fitted, points = fit_together(kept, other), tuple(joint_points(kept, other)[:_MOST_POINTS])
-    if fitted.conditions == old.conditions and fitted.exact:
+    if fitted.clauses == old.clauses:
         return replace(kept, points=points)
-    rule = rule_of(fitted, kept.case, kept.site, points)
-    if fitted.conditions != old.conditions:  # A workaround was verified only inside the old rule.
-        kept = replace(kept, workaround=None, workarounds_tried=False)
-    return replace(kept, points=points, rule=rule, retest=fitted.exact)
+    return replace(
+        with_rule(kept, rule_of(fitted, kept.case, kept.site, points)), points=points, retest=True
+    )
+
+
+def with_rule(finding: Finding, rule: Rule) -> Finding:
+    """A workaround for the calls inside the old rule says nothing of those inside the new one."""
+    if finding.rule and (finding.rule.clauses, finding.rule.sure) == (rule.clauses, rule.sure):
+        return replace(finding, rule=rule)
+    kept = finding.workaround if finding.workaround and finding.workaround.whole else None
+    return replace(finding, rule=rule, workaround=kept, workarounds_tried=False)

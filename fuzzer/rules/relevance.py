@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from fuzzer.program import edits
+from fuzzer.program.cases import Case
 from fuzzer.program.rules import CALLS
 from fuzzer.program.steps import Action, Input, Loop, Program, label, plain_values
-from fuzzer.rules.fit import FLOAT_VALUES, INDICES
+from fuzzer.rules.candidates import FLOAT_VALUES, INDICES
 
 _INCIDENTAL = ("dirty", "pause")  # Both happen sooner or later without our help.
 
@@ -32,6 +33,11 @@ def irrelevant_features(program: Program) -> list[str]:
         )
         ignored += [FLOAT_VALUES] if indexes else [FLOAT_VALUES, INDICES]
     return ignored
+
+
+def trust_in_passes(case: Case) -> float:
+    """A flaky fault passes by luck, and a wrong result may be too small to see. A crash is neither."""
+    return 1 if not case.rate.never_missed else 1.5 if case.silent else 4
 
 
 def prerequisites(program: Program, failing: str) -> tuple[str, ...]:

@@ -5,6 +5,8 @@ import math
 import re
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from fuzzer.program.cases import Case, Site
 from fuzzer.program.rules import CALLS, Condition, Point, Rule, read
 from fuzzer.program.steps import Call, Ref
@@ -35,6 +37,7 @@ _LAYOUTS = {
 }
 _STATES = _LAYOUTS | {
     "nonfinite": ("holds NaN or infinity", "is finite"),
+    "repeats": ("has repeats", "has no repeats"),
     "requires_grad": ("requires grad", "does not require grad"),
 }
 _PHRASES = {
@@ -51,6 +54,9 @@ _MEASURES = {
     "rows": "prod({}.shape[:-1])",
     "batches": "prod({}.shape[:-2])",
     "plane": "prod({}.shape[-2:])",
+    "area": "prod({}.shape[2:])",
+    "sample": "prod({}.shape[1:])",
+    "per_channel": "{0}.numel() / {0}.shape[1]",
     "slices": "{0}.numel() / {0}.shape[dim]",
     "count": "len({})",
     "total": "the elements in {}",
@@ -64,65 +70,64 @@ _MEASURES = {
 def rule_of(
     fitted: Fit, case: Case, site: Site, points: Sequence[Point], fresh: Sequence[Point] = ()
 ) -> Rule:
-    """Only an exact fit is put into words."""
+    """Only a telling fit is put into words, since a wrong rule is worse than none."""
     after = prerequisites(case.program, case.failure.step)
-    if not fitted.exact:
-        shared = outline(fitted.conditions, points, case)
-        almost = nearly(fitted.conditions, points, case)
-        return Rule(site.kernel.name, fitted.conditions, after, "", shared, almost)
-    text = with_history(describe(fitted.conditions, points, case), after)
-    return Rule(site.kernel.name, fitted.conditions, after, text, evidence(fresh, points))
+    rule = Rule(site.kernel.name, fitted.clauses[0], after, others=fitted.clauses[1:])
+    if not fitted.is_telling or len(points) <= 3:
+        almost = (
+            _either(fitted, points, case) if fitted.purity >= 0.5 and fitted.failures >= 10 else ""
+        )
+        return replace(rule, evidence=_outline(fitted, points, case), nearly=almost)
+    text = describe(fitted, points, case)
+    text = f"after {' and '.join(after)}: {text}" if after else text
+    return replace(rule, text=text, evidence=_evidence(fitted, fresh, points))
 
 
-def describe(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
+def describe(fitted: Fit, points: Sequence[Point], case: Case) -> str:
     """Such as "wrong when width > 128 and width % 4 == 0; any dtype and layout"."""
-    verb = (
-        _VERBS.get(case.failure.symptom_in_full())
-        or _VERBS.get(case.failure.symptom)
-        or f"{case.failure.symptom_in_full()},"
-    )
-    clauses = _clauses(conditions, points, case)
+    way = case.failure.symptom_in_full()
+    verb = _VERBS.get(way) or _VERBS.get(case.failure.symptom) or f"{way},"
+    clauses = _either(fitted, points, case)
     if not case.rate.never_missed:
         verb = f"sometimes {verb}"
-    text = f"{verb} when {clauses}" if clauses else f"{verb} in every case tried"
+    elif fitted.purity < 0.97:
+        verb = f"usually {verb}"
+    text = (
+        f"{verb} when {clauses}"
+        if clauses
+        else f"{verb} in {'the cases' if fitted.luck else 'every case'} tried"
+    )
+    mentioned = [condition.feature for clause in fitted.clauses for condition in clause]
     free = [
         aspect
         for aspect, endings in (("dtype", ("dtype",)), ("layout", tuple(_LAYOUTS)))
-        if not any(c.feature.endswith(endings) for c in conditions) and _varied(points, endings)
+        if not any(feature.endswith(endings) for feature in mentioned) and _varied(points, endings)
     ]
     return f"{text}; any {' and '.join(free)}" if free else text
 
 
-def with_history(text: str, after: Sequence[str]) -> str:
-    return f"after {' and '.join(after)}: {text}" if after else text
-
-
-def evidence(fresh: Sequence[Point], points: Sequence[Point]) -> str:
+def _evidence(fitted: Fit, fresh: Sequence[Point], points: Sequence[Point]) -> str:
     inside = sum(point.failed for point in fresh)
     tested = (
         f"then held on {len(fresh)} fresh ones ({inside} failing, {len(fresh) - inside} passing)"
         if fresh
         else "and not yet tested on fresh ones (`fuzzer explain` does that)"
     )
-    return f"Fitted to {len(points) - len(fresh)} cases, {tested}. {_ranges(points)}"
+    luck = f" Of all those inside it, {fitted.luck} passed." * bool(fitted.luck)
+    return f"Fitted to {len(points) - len(fresh)} cases, {tested}.{luck} {_ranges(points)}"
 
 
-def outline(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
+def _outline(fitted: Fit, points: Sequence[Point], case: Case) -> str:
     """Where no rule fits: what the failures have in common."""
-    failures = sum(point.failed for point in points)
-    text = f"{failures} of {len(points)} failed"
-    if conditions:
-        inside = sum(all(c.holds(point.features) for c in conditions) for point in points)
-        text += f". In all of those {_clauses(conditions, points, case)}"
-        text += f", but that is also true of {inside - failures} that passed" * (inside > failures)
+    text = f"{fitted.failures} of {len(points)} failed"
+    if shared := _either(fitted, points, case):
+        text += f". In all of those {shared}"
+        text += f", but that is also true of {fitted.luck} that passed" * bool(fitted.luck)
     return f"{text}. {_ranges(points)}"
 
 
-def nearly(conditions: Sequence[Condition], points: Sequence[Point], case: Case) -> str:
-    """The conditions, if the few passes inside them may be luck."""
-    inside = [p.failed for p in points if all(c.holds(p.features) for c in conditions)]
-    telling = conditions and sum(inside) >= max(0.9 * len(inside), 20)
-    return _clauses(conditions, points, case) if telling else ""
+def _either(fitted: Fit, points: Sequence[Point], case: Case) -> str:
+    return ", or when ".join(_clauses(clause, points, case) for clause in fitted.clauses)
 
 
 def _ranges(points: Sequence[Point]) -> str:
@@ -194,8 +199,9 @@ def _term(feature: str, points: Sequence[Point]) -> str:
         return "such calls in one process"
     if named := size_names(feature, points):
         return " * ".join(named)
-    if " * " in feature:
-        return " * ".join(_term(part, points) for part in feature.split(" * "))
+    for sign in " * ", " / ":
+        if sign in feature:
+            return sign.join(_term(part, points) for part in feature.split(sign))
     owner, _, ending = feature.rpartition(".")
     return _MEASURES[ending].format(owner) if ending in _MEASURES else feature
 
@@ -205,10 +211,14 @@ def size_names(feature: str, points: Sequence[Point]) -> tuple[str, ...]:
     if feature.endswith((".max", ".rank")):
         return ()
     best: tuple[str, ...] = ()
-    most = 0.999
-    if ".shape[" in feature:  # One axis keeps its name, whatever other calls have there.
-        points = [p for p in points if p.features.keys() == points[0].features.keys()]
-        most = 0.92  # A few cases had `dim` or another argument changed, which moves the names.
+    # It keeps its name, whatever other calls have there.
+    first = points[0]
+    points = [
+        p
+        for p in points
+        if (p.features.keys(), p.sizes.keys()) == (first.features.keys(), first.sizes.keys())
+    ]
+    most = 0.85  # A few cases had `dim` or another argument changed, which moves the names.
     for count in range(1, 5):
         for names in itertools.combinations(points[0].sizes, count):
             agreements = [

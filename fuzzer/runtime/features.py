@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
 
 from fuzzer.program.rules import Features, finite
 from fuzzer.runtime.recipes import move
@@ -52,6 +53,20 @@ def features_of(named: dict[str, Any], fetch: Fetch | None = None) -> Features:
     return {key: finite(value) for key, value in features.items() if not key.startswith("dim[")}
 
 
+def result_size(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
+    def meta(arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
+        return torch.device("meta") if isinstance(arg, torch.device) else arg
+
+    if op in torch._decomp.decomposition_table:  # Its meta kernel would import the compiler.
+        return None
+    try:
+        return int(tree_flatten(op(*tree_map(meta, args), **tree_map(meta, kwargs)))[0][0].numel())
+    except Exception:  # There is no meta kernel, or the result depends on values.
+        return None
+
+
 def _dims(named: dict[str, Any]) -> list[int]:
     """The axes that the kernel works along."""
     if "normalized_shape" in named:
@@ -77,6 +92,8 @@ def _tensor_features(tensor: Tensor, dims: list[int], fetch: Fetch | None) -> Fe
     if rank >= 2:
         found |= {"rows": math.prod(shape[:-1]), "batches": math.prod(shape[:-2])}
         found["plane"] = shape[-2] * shape[-1]
+        found |= {"area": math.prod(shape[2:]), "sample": math.prod(shape[1:])}
+        found["per_channel"] = shape[0] * math.prod(shape[2:])
     if fetch and 0 < tensor.numel() <= _MOST_VALUES and tensor.dtype != torch.bool:
         found |= _values(fetch(tensor), sorted(along) or [-1])
     return found
@@ -105,7 +122,9 @@ def _layout(tensor: Tensor) -> Features:
 
 def _values(host: Tensor, dims: list[int]) -> Features:
     if not (host.is_floating_point() or host.is_complex()):
-        return {"max": int(host.long().max()), "min": int(host.long().min())}
+        distinct = host.long().unique()
+        repeats = len(distinct) < host.numel()
+        return {"max": int(distinct[-1]), "min": int(distinct[0]), "repeats": repeats}
     host = host.real.float()
     finite = host.nan_to_num(0, 0, 0)
     low, high = finite.min().item(), finite.max().item()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from fuzzer.program.rules import read
-from fuzzer.runtime.features import downloaded, features_of
+from fuzzer.program.rules import RESULT, read
+from fuzzer.runtime.features import downloaded, features_of, result_size
 from fuzzer.runtime.formulas import (
     affine,
     gelu,
@@ -25,7 +25,7 @@ from fuzzer.runtime.formulas import (
 )
 from fuzzer.runtime.kernels import identify
 
-When = Callable[[Callable[[str], Any]], bool]
+When = list[Callable[[Callable[[str], Any]], bool]] | None  # Any of them. None: always.
 _LIBRARIES: list[Any] = []
 _ROUTES: dict[str, list[tuple[str, When, Callable[..., Any], bool]]] = {}
 _PROMISES: dict[Any, list[Any] | None] = {}
@@ -98,6 +98,11 @@ class Launch:
         """Makes the call on changed operands. Other routes apply to it."""
         changed = {id(tensor): change(tensor) for tensor in self.tensors}
         dtypes = {t.dtype: changed[id(t)].dtype for t in self.tensors}
+        if (
+            self.named.get("half_to_float")
+            and self.tensors[0].dtype != changed[id(self.tensors[0])].dtype
+        ):
+            return self.op(changed[id(self.tensors[0])], self.args[1], False)  # It is float now.
         result = self._call(
             [changed[id(tensor)] for tensor in self.tensors],
             lambda arg: dtypes.get(arg, arg) if isinstance(arg, torch.dtype) else arg,
@@ -166,27 +171,52 @@ def _reentrant() -> Iterator[None]:
 def written_out(launch: Launch) -> Any:
     """The op's textbook formula, in float32."""
     a = tree_map(lambda arg: _widened(arg) if isinstance(arg, Tensor) else arg, launch.named)
-    if launch.name == "scaled_dot_product_attention":
-        if a["dropout_p"]:
-            return launch.again(lambda tensor: tensor)
-        options = {
-            key: a[key] for key in ("attn_mask", "is_causal", "scale", "enable_gqa") if key in a
-        }
-        result = scaled_dot_product_attention(a["query"], a["key"], a["value"], **options)
-        return result.to(launch.named["query"].dtype)
+    if "attention" in launch.name:
+        return (
+            launch.again(lambda t: t)
+            if a["dropout_p"]
+            else _attention(a).to(launch.named["query"].dtype)
+        )
+    if launch.name.endswith("softmax_backward_data"):
+        g, y, dim = a["grad_output"], a["output"], a["dim"]
+        is_log = launch.name.startswith("log")
+        return launch.finish(
+            g - y.exp() * g.sum(dim, keepdim=True)
+            if is_log
+            else y * (g - (g * y).sum(dim, keepdim=True))
+        )
     x = a["input"]
     if launch.name == "layer_norm":
         dims = list(range(-len(a["normalized_shape"]), 0))
         mean = x.mean(dims, keepdim=True)
         scale = ((x - mean).square().mean(dims, keepdim=True) + a["eps"]).rsqrt()
         return launch.finish((affine((x - mean) * scale, a["weight"], a["bias"]), mean, scale))
-    if launch.name == "rms_norm":
+    if "rms_norm" in launch.name:
         eps = torch.finfo(x.dtype).eps if a["eps"] is None else a["eps"]
-        return launch.finish(rms_norm(x, a["normalized_shape"], a["weight"], eps=eps))
+        return rms_norm(x, a["normalized_shape"], a["weight"], eps=eps).to(
+            launch.named["input"].dtype
+        )
+    if launch.name == "safe_softmax":
+        return launch.finish(softmax(x, a["dim"]).masked_fill(x.isneginf().all(a["dim"], True), 0))
     formulas: dict[str, Callable[..., Tensor]] = {"softmax": softmax, "log_softmax": log_softmax}
     formulas |= {"gelu": gelu, "silu": silu, "mish": mish}
     options = {key: a[key] for key in ("dim", "approximate") if key in a}
     return launch.finish(formulas[launch.name](x, **options).contiguous())
+
+
+def _attention(a: dict[str, Any]) -> Tensor:
+    """As in torch, a query that may see no key gets zeros."""
+    options, mask = (
+        {key: a[key] for key in ("is_causal", "scale", "enable_gqa") if key in a},
+        a["attn_mask"],
+    )
+    if mask is None:
+        return scaled_dot_product_attention(a["query"], a["key"], a["value"], **options)
+    blind = (~mask if mask.dtype == torch.bool else mask.isneginf()).all(-1, keepdim=True)
+    mask = mask.masked_fill(blind, mask.dtype == torch.bool)
+    return scaled_dot_product_attention(
+        a["query"], a["key"], a["value"], mask, **options
+    ).masked_fill(blind, 0)
 
 
 def contiguous(launch: Launch) -> Any:
@@ -249,6 +279,21 @@ def on_cpu(launch: Launch) -> Any:
     return launch.finish(launch.again(fetched))
 
 
+def _applies(when: Any, launch: Launch, reads_values: bool) -> bool:
+    features = features_of(launch.named, downloaded if reads_values else None)
+
+    def feature(name: str) -> Any:
+        if RESULT in name:
+            features[RESULT] = result_size(launch.op, launch.args, launch.kwargs)
+        return read(features, name)
+
+    for clause in when:
+        with contextlib.suppress(TypeError):  # The call lacks an argument that the clause compares.
+            if clause(feature):
+                return True
+    return False
+
+
 def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
     under_way = _UNDER_WAY.__dict__.setdefault("routes", [])
     target = launch.kwargs.get("device")
@@ -259,12 +304,7 @@ def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
             continue
         under_way.append(route)
         try:
-            features = features_of(launch.named, downloaded if reads_values else None)
-            try:
-                applies = when(functools.partial(read, features))
-            except TypeError:  # The call lacks an argument that the rule compares.
-                applies = False
-            if applies and not launch.gives_view():
+            if (when is None or _applies(when, launch, reads_values)) and not launch.gives_view():
                 is_kernel = hasattr(launch.op, "_schema")  # So autocast has had its turn.
                 with torch._C._DisableAutocast() if is_kernel else contextlib.nullcontext():
                     return workaround(launch)
@@ -316,13 +356,17 @@ def _hook_function(path: str) -> None:
         @functools.wraps(original)
         def hook(*args: Any, **kwargs: Any) -> Any:
             named = {f"arg{place}": arg for place, arg in enumerate(args)} | kwargs
+            if name in ("scaled_dot_product_attention", "rms_norm"):  # Their formulas go by names.
+                named |= identify(getattr(torch.ops.aten, name).default, args, kwargs)[1]
             return _routed(Launch(original, path, named, args, kwargs), original)
 
         return hook
 
     name = path.removesuffix(" backward").partition(".")[2]
-    for owner in torch, Tensor, torch.nn.functional:
-        if hasattr(owner, name):
+    *spaces, name = name.split(".")
+    inner = functools.reduce(getattr, spaces, torch)
+    for owner in [inner] if spaces else [torch, Tensor, torch.nn.functional]:
+        if callable(getattr(owner, name, None)):
             setattr(owner, name, hooked(getattr(owner, name)))
 
 
@@ -344,7 +388,11 @@ def reroute(
         spellings = ["copy_", "_to_copy"]
     else:
         names = [kernel, *{"mm": ["addmm"], "bmm": ["baddbmm"]}.get(kernel, [])]
-        spellings = [form.format(n) for n in names for form in ("{}", "_{}", "native_{}", "{}_")]
+        spellings = [
+            form.format(n)
+            for n in names
+            for form in ("{}", "_{}", "native_{}", "{}_", "_{}_", "_native_{}", "__{}__")
+        ]
     if "." not in kernel:
         for spelling in spellings:
             _hook_packet(spelling)

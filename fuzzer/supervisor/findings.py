@@ -23,6 +23,7 @@ class Findings:
     struck: frozenset[tuple[str, str]] = frozenset()  # Each device, with a confirmed finding's id.
     noticed: frozenset[Key] = frozenset()  # The others that failed.
     passed: frozenset[str] = frozenset()
+    ailing: frozenset[tuple[str, str]] = frozenset()  # Each device, with a trouble that it has now.
     outages: Mapping[str, Key] = field(default_factory=dict)  # Each device's last, by its culprit.
 
     @classmethod
@@ -61,12 +62,31 @@ class Findings:
         return finding.id not in self.old or finding.id in self.was_fixed
 
     def unfinished(self) -> list[Finding]:
-        """This run's failures that are surely faults, though triage did not get to confirm them."""
+        """This run's failures that are surely faults, though triage did not confirm them.
+
+        A wrong answer is one even if it never recurs.
+        """
         others = (self.by_key[key] for key in sorted(self.noticed) if key in self.by_key)
-        return [one for one in others if (one.reproduced or one.stayed_down) and not one.is_apart]
+        return [
+            one
+            for one in others
+            if (one.reproduced or one.stayed_down or one.case.silent) and not one.is_apart
+        ]
+
+    def troubles(self, case: Case) -> list[Finding]:
+        """Those of the case's device whose failures are of its kind."""
+        found = (
+            self.confirmed(name)
+            for where, name in sorted(self.ailing)
+            if where == case.stack.device
+        )
+        return [one for one in found if one and one.case.silent == case.silent]
 
     def home_of(self, case: Case) -> Finding | None:
         """The finding that this very failure is already in. One that only looks alike won't do."""
+        for finding in self.troubles(case):
+            if finding.trouble and finding.trouble.covers(case):
+                return finding
         for finding in self.by_key.values():
             known = finding.case
             if (

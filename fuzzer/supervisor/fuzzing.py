@@ -1,11 +1,13 @@
 """The threads that keep one worker busy with new programs."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from fuzzer import platforms
 from fuzzer.corpus.finding import Key
 from fuzzer.generate.schedule import is_free
 from fuzzer.pool import kernel_log
@@ -16,7 +18,10 @@ from fuzzer.program.protocol import Avoid, Request
 from fuzzer.program.rules import CALLS
 from fuzzer.program.steps import Program
 from fuzzer.supervisor.station import Station
+from fuzzer.triage import health
 
+_CANARY_SECONDS, _SWEEP_AT = 15, 20
+_SWEPT_BYTES_PER_SECOND = 2**26  # Of the whole run, so that the sweep takes a small share of it.
 _VETERAN_FROM = 1200  # Seconds. In a run this long, one worker is never retired for its age.
 
 
@@ -37,12 +42,17 @@ class Supervisor(Protocol):
 
     def release(self, station: Station, key: Key, kernel_log: str) -> None: ...
 
+    def canaries_passed(self, station: Station) -> None: ...
+
 
 class Fuzzer:
     def __init__(self, loop: Supervisor, station: Station, number: int, duration: float) -> None:
         self._loop, self._station, self._number = loop, station, number
         self._pool, self._schedule = station.pool, station.schedule
         self._stop = station.pool.launcher.stop
+        self._duration, self._started = duration, time.monotonic()
+        self._next_canaries = 0.0 if number == 0 else math.inf
+        self._next_sweep = min(duration / 10, _SWEEP_AT) if number == 0 else math.inf
         self._runner = Runner(station.pool, veteran=number == 0 and duration >= _VETERAN_FROM)
 
     def run(self) -> None:
@@ -60,6 +70,7 @@ class Fuzzer:
                     if (cumulative := list(filter(_is_cumulative, orders.avoid))) != counted:
                         counted = cumulative
                         self._runner.close()  # Its calls so far went uncounted.
+                    self._examine(orders.avoid)
                     self._run_batch(orders.avoid)
             self._journal([])
 
@@ -74,6 +85,42 @@ class Fuzzer:
 
     def _paused(self) -> frozenset[str]:
         return self._station.orders.pause.ops | self._station.frozen_ops | self._loop.skipped
+
+    def _examine(self, avoid: tuple[Avoid, ...]) -> None:
+        """The device as a whole: canaries all night, and its memory once."""
+        now = time.monotonic() - self._started
+        if now >= self._next_canaries:
+            self._next_canaries = now + _CANARY_SECONDS
+            if all(self._passes(one, avoid) for one in health.canaries(self._paused())):
+                self._loop.canaries_passed(self._station)
+        if now >= self._next_sweep:
+            self._next_sweep = math.inf
+            if (size := self._sweepable()) >= 2**20:
+                self._runner.close()  # Its cache holds memory that is to be tested.
+                self._passes(health.sweep(size), (), alone=True)
+                self._runner.close()
+
+    def _sweepable(self) -> int:
+        """A device may share the host's memory, of which it then gets only a little."""
+        stack = self._pool.stack
+        if (
+            stack.type == "cpu"
+            or stack.opaque
+            or self._pool.free_memory is None
+            or self._station.frozen_programs
+        ):
+            return 0
+        shared = math.inf if stack.own_memory else platforms.free_host_memory() / 8
+        return int(
+            min(self._pool.free_memory * 0.8, shared, self._duration * _SWEPT_BYTES_PER_SECOND)
+        )
+
+    def _passes(self, program: Program, avoid: tuple[Avoid, ...], alone: bool = False) -> bool:
+        self._journal([program])
+        [outcome] = self._runner.run_some([Request(program, avoid=avoid)], program.cost(), alone)
+        if outcome.failure:
+            self._report(Case(program, outcome.failure, self._pool.stack), ())
+        return outcome.verdict in ("passed", "unsupported", "avoided")
 
     def _run_batch(self, avoid: tuple[Avoid, ...]) -> None:
         batch = self._schedule.next_batch(self._pool.room(), paused := self._paused())
@@ -114,4 +161,4 @@ class Fuzzer:
 
 
 def _is_cumulative(avoid: Avoid) -> bool:
-    return any(condition.feature == CALLS for condition in avoid.rule.conditions)
+    return avoid.rule.mentions(CALLS)

@@ -104,6 +104,11 @@ class Run:
             finally:
                 on_stopping()
                 self._stop()
+            for pool in (
+                one for one in self._pools if one.is_down and ending.exit_status == DEVICE_GONE
+            ):
+                if self.keeper:
+                    self.keeper.apply(transitions.never_came_back, pool.stack.device)
             self.status.ended, self.status.doing = ending.text, "nothing"
             self._publish()
         return ending
@@ -155,6 +160,14 @@ class Run:
 
         return self._inbox.call(save)
 
+    def canaries_passed(self, station: Station) -> None:
+        def note() -> None:
+            station.worked_for = self.status.elapsed
+            if self.findings.ailing:
+                self._apply(lambda old: transitions.recovered(old, station.pool.stack.device))
+
+        self._inbox.post(note)
+
     def release(self, station: Station, key: Key, kernel_log: str) -> None:
         if kernel_log:
             self.apply(transitions.amended, key, kernel_log=kernel_log)
@@ -200,14 +213,24 @@ class Run:
             raise
         self._inbox.call(self._start)
 
-    def _triage(self, station: Station, hangs: bool) -> None:
-        record = partial(self.journal, station, "hangs" if hangs else "triage")
+    def _triage(self, station: Station, name: str) -> None:
+        record = partial(self.journal, station, name)
         runner = Runner(station.pool, lambda program: record([program]))
-        triage = Triage(runner, self, self._budget, station.schedule.relatives)
+        triage = Triage(
+            runner,
+            self,
+            self._budget,
+            station.schedule.relatives,
+            skipped=lambda: self.skipped | station.frozen_ops,
+            worked_for=lambda: station.worked_for,
+            is_wanted=lambda: (
+                station.orders.triage_is_wanted and (name != "hangs" or station.queue.is_closing)
+            ),
+        )
         idle_rounds = 0
         with contextlib.closing(runner):
             while not self._launcher.stop.is_set():
-                if job := self._inbox.call(partial(self._take, station, hangs)):
+                if job := self._inbox.call(partial(self._take, station, name)):
                     self._do(station, triage, job)
                     record([])
                     idle_rounds = 0
@@ -222,9 +245,8 @@ class Run:
             raise
         except Exception:  # One odd case must not end the night. It stays on disk as it was.
             log.error("triage failed", finding=job.finding.id, error=traceback.format_exc())
-        # After a new finding, its look-alikes are quick to settle.
-        wasted = (time.monotonic() - started) * (len(self.findings.struck) == known)
-        self._inbox.call(partial(self._finish, station, job, wasted))
+        is_news = len(self.findings.struck) > known
+        self._inbox.call(partial(self._finish, station, job, time.monotonic() - started, is_news))
 
     # The loop's own thread
 
@@ -235,14 +257,16 @@ class Run:
             station.refresh(findings)
         return findings
 
-    def _take(self, station: Station, hangs: bool) -> Job | None:
+    def _take(self, station: Station, name: str) -> Job | None:
         busy = {job.finding.key for other in self.stations for job in other.queue.active}
-        if job := station.queue.take(self.findings, hangs, busy, time.monotonic()):
+        if job := station.queue.take(
+            self.findings, name == "hangs", busy, self.status.elapsed, name == "helper"
+        ):
             station.refresh(self.findings)
         return job
 
-    def _finish(self, station: Station, job: Job, wasted: float) -> None:
-        station.queue.finish(job, self.findings, wasted, time.monotonic())
+    def _finish(self, station: Station, job: Job, seconds: float, is_news: bool) -> None:
+        station.queue.finish(job, self.findings, seconds, is_news, self.status.elapsed)
         station.histories.pop(job.finding.key, None)
         station.refresh(self.findings)
 
@@ -273,8 +297,8 @@ class Run:
             log.info("fuzzing", device=str(pool.stack), workers=pool.workers, seed=self.status.seed)
             for thread in range(pool.workers):
                 self._start_thread(Fuzzer(self, station, thread, self.status.duration).run)
-            for hangs in False, True:
-                self._start_thread(partial(self._triage, station, hangs))
+            for name in "triage", "hangs", *["helper"] * (pool.workers > 1):
+                self._start_thread(partial(self._triage, station, name))
 
     def _stop(self) -> None:
         if self._journal:
@@ -322,6 +346,9 @@ class Run:
         if overtime < (0 if status.tally.cases or self._waits() else _FIRST_CASE_SECONDS):
             return False
         self.fuzzing.clear()
+        for station in (one for one in self.stations if not one.queue.is_closing):
+            station.queue.is_closing = True
+            station.refresh(self.findings)
         if any(station.queue.held for station in self.stations):
             return False  # It is not yet known whether the device has survived.
         has_work = any(s.queue.backlog(self.findings) or s.pool.is_down for s in self.stations)

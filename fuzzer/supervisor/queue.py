@@ -12,6 +12,9 @@ from fuzzer.triage.trial import Budget
 
 _MOST_ALIKE = 3  # With this many suspects waiting, their op rests. More would only repeat them.
 _MOST_UNPAUSED = 24  # The same for transfers, which every program has, so that all fuzzing rests.
+_MOST_WAITING = 60  # Of all kinds. Fuzzing then rests until triage has caught up.
+_BUSY = 3  # With this many jobs ready, a second thread helps.
+_SPARE_SHARE = 0.15  # Of the time, for what is no fault of this stack.
 _WORKAROUND_RETRIES = 2
 _RETRY_SECONDS, _REPEAT_SECONDS = 120, 900
 
@@ -21,9 +24,11 @@ class Stage(Enum):
 
     RECHECK = "rechecking"
     EXPLAIN = "explaining"
-    RETEST = "retesting"
-    SCRIPT = "running the script of"
     CONFIRM = "confirming"
+    COVER = "seeking a first workaround for"
+    # Polish.
+    SCRIPT = "running the script of"
+    RETEST = "retesting"
     WORK_AROUND = "seeking a workaround for"
     # In spare time.
     IMPROVE = "seeking a better workaround for"
@@ -33,6 +38,7 @@ class Stage(Enum):
 _URGENCY = {stage: place for place, stage in enumerate(Stage)}
 _STAGES_OF_SUSPECTS = {"pending": [Stage.CONFIRM], "unconfirmed": [Stage.REPEAT]}
 _INVESTIGATING = (Stage.RECHECK, Stage.EXPLAIN, Stage.CONFIRM)
+_FIRST_ANSWERS = (*_INVESTIGATING, Stage.COVER)
 _SPARE = (Stage.IMPROVE, Stage.REPEAT)
 
 
@@ -40,6 +46,11 @@ _SPARE = (Stage.IMPROVE, Stage.REPEAT)
 class Job:
     stage: Stage
     finding: Finding
+    thorough: bool = False  # Someone is waiting for just this, so it need not be quick.
+
+    @property
+    def is_polish(self) -> bool:
+        return self.stage not in _FIRST_ANSWERS or self.can_wait
 
     @property
     def name(self) -> tuple[Stage, Key]:
@@ -64,10 +75,19 @@ class Pause:
 
 
 class Queue:
-    def __init__(self, stack: Stack, budget: Budget, left_out: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        stack: Stack,
+        budget: Budget,
+        left_out: Collection[str] = (),
+        stages: Collection[Stage] = tuple(Stage),
+    ) -> None:
         """`left_out`: the ops whose stored findings are not to be run."""
         self._stack, self._budget, self._left_out = stack, budget, set(left_out)
+        self._wanted = stages
         self.active: list[Job] = []
+        self.is_closing = False  # The run's time is up, so only first answers are sought.
+        self._spare_seconds = 0.0
         self.held: set[Key] = set()  # Until the device is known to have survived them.
         self._given_up: set[tuple[Stage, Key]] = set()
         self._rounds: Counter[tuple[Stage, Key]] = Counter()
@@ -83,7 +103,7 @@ class Queue:
             for finding in findings.by_key.values()
             if not self.leaves_alone(findings, finding)
             for stage in self._stages(findings, finding, mended)
-            if (job := Job(stage, finding)).name not in self._given_up
+            if stage in self._wanted and (job := Job(stage, finding)).name not in self._given_up
         ]
 
     def leaves_alone(self, findings: Findings, finding: Finding) -> bool:
@@ -102,17 +122,25 @@ class Queue:
         )
 
     def take(
-        self, findings: Findings, hangs: bool, busy: Collection[Key], now: float
+        self,
+        findings: Findings,
+        hangs: bool | None,
+        busy: Collection[Key],
+        now: float,
+        helper: bool = False,
     ) -> Job | None:
         """News before more of the same, then the most urgent, then what has wasted least time."""
-        ready = (
+        has_spare = self._spare_seconds < _SPARE_SHARE * now
+        ready = [
             job
-            for job in self.jobs(findings)
-            if job.hangs == hangs
-            and job.finding.key not in busy
-            and job.finding.key not in self.held
+            for job in self._ready(findings, busy)
+            if hangs in (None, job.hangs)
             and self._not_before.get(job.name, 0) <= now
-        )
+            and (not job.can_wait or (has_spare and not helper))
+            and not (self.is_closing and job.is_polish and job.stage != Stage.SCRIPT)
+        ]
+        if helper and len(ready) < _BUSY and not self.is_closing:
+            return None
 
         explained = [one for one in findings.seen() if one.rule and not one.is_apart]
 
@@ -126,16 +154,44 @@ class Queue:
 
         def order(job: Job) -> tuple[int, ...]:
             case, wasted = job.finding.case, self._wasted[job.finding.case.failure.signature()]
-            is_later = job.stage == Stage.WORK_AROUND
-            repeats = job.stage != Stage.RECHECK and is_more_of_the_same(job.finding)
-            return job.can_wait, is_later, repeats, _URGENCY[job.stage], wasted, case.program.cost()
+            repeats = job.stage == Stage.CONFIRM and wasted > 2 and is_more_of_the_same(job.finding)
+            return (
+                job.can_wait,
+                job.is_polish,
+                repeats,
+                _URGENCY[job.stage],
+                wasted,
+                case.program.cost(),
+            )
 
         if job := min(ready, key=order, default=None):
             self.active.append(job)
         return job
 
-    def finish(self, job: Job, findings: Findings, wasted: float, now: float) -> None:
-        """`wasted`: the seconds that it took, if it gave no new finding."""
+    def _ready(self, findings: Findings, busy: Collection[Key] = ()) -> list[Job]:
+        """Two threads in one op would file one fault twice."""
+        taken = {
+            (job.finding.case.failure.op, job.hangs) for job in self.active if not job.is_polish
+        }
+        keys = {*busy, *self.held, *(job.finding.key for job in self.active)}
+        return [
+            job
+            for job in self.jobs(findings)
+            if job.finding.key not in keys and (job.finding.case.failure.op, job.hangs) not in taken
+        ]
+
+    def is_wanted(self, findings: Findings) -> bool:
+        """Whether polish should give way."""
+        return self.is_closing or any(
+            not job.is_polish and not job.hangs for job in self._ready(findings)
+        )
+
+    def finish(
+        self, job: Job, findings: Findings, seconds: float, is_news: bool, now: float
+    ) -> None:
+        """`is_news`: it gave a new finding, whose look-alikes are then quick to settle."""
+        self._spare_seconds += seconds * job.can_wait
+        wasted = seconds * (not is_news)
         self.active.remove(job)
         self._rounds[job.name] += 1
         key = job.finding.key
@@ -148,18 +204,26 @@ class Queue:
             self._not_before[job.name] = now + _REPEAT_SECONDS * 4 ** (self._rounds[job.name] - 1)
         # One that changed nothing would do the same again.
         same = (one for one in self.jobs(findings) if one.can_wait == job.can_wait)
-        if job.stage not in _SPARE and any(one.name == job.name for one in same):
+        may_go_on = job.stage in _SPARE or (
+            job.stage == Stage.RETEST and self._rounds[job.name] < 8
+        )
+        if not may_go_on and any(one.name == job.name for one in same):
             self._given_up.add(job.name)
 
     def backlog(self, findings: Findings) -> int:
+        """What is worth a few seconds past the end of a run."""
+        jobs = (*self.jobs(findings), *self.active)
         return sum(
-            not job.can_wait or job.stage == Stage.CONFIRM
-            for job in (*self.jobs(findings), *self.active)
-        )
+            not job.is_polish or (job.stage == Stage.SCRIPT and not job.can_wait) for job in jobs
+        ) + sum(job.stage == Stage.RETEST for job in self.active)
 
     def pause(self, findings: Findings) -> Pause:
         """Ops rest while they are being triaged, or would only add to what waits, or to the harm."""
-        ops = {job.finding.case.failure.op for job in self.active if job.stage in _INVESTIGATING}
+        ops = {
+            job.finding.case.failure.op
+            for job in self.active
+            if job.stage in _INVESTIGATING and not job.can_wait
+        }
         waiting = [
             job for job in self.jobs(findings) if job.stage in _INVESTIGATING and not job.can_wait
         ]
@@ -169,7 +233,10 @@ class Queue:
             if job.hangs or job.finding.takedowns or alike[failure.signature()] >= _MOST_ALIKE:
                 ops.add(failure.op)
         ops |= {one.case.failure.op for one in self.harmful(findings) if one.rule is None}
-        return Pause(frozenset(ops), max(alike.values(), default=0) >= _MOST_UNPAUSED)
+        return Pause(
+            frozenset(ops),
+            max(alike.values(), default=0) >= _MOST_UNPAUSED or len(waiting) >= _MOST_WAITING,
+        )
 
     def harmful(self, findings: Findings) -> list[Finding]:
         """Those that took this kind of device down, and are not to be provoked again."""
@@ -186,21 +253,32 @@ class Queue:
                 yield Stage.RECHECK
         elif finding.case.stack.type != self._stack.type or not finding.case.program.steps:
             return
-        elif finding.site and not (finding.rule and finding.rule.evidence):
-            yield Stage.EXPLAIN
-        elif finding.retest:
-            yield Stage.RETEST
         else:
+            is_explained = not finding.site or (finding.rule and finding.rule.evidence)
+            seeks = finding.site and not self._stack.with_workarounds
+            if seeks and not (finding.workaround or finding.workarounds_tried or finding.is_apart):
+                yield Stage.COVER
+            if not is_explained:
+                yield Stage.EXPLAIN
+                return
             if not finding.script and not finding.takedowns:
                 yield Stage.SCRIPT
-            if finding.rule and not self._stack.with_workarounds:
+            if (
+                finding.retest
+                and Stage.RETEST in self._wanted
+                and (Stage.RETEST, finding.key) not in self._given_up
+            ):
+                yield Stage.RETEST
+            elif seeks:
                 yield from self._workaround_stages(finding, mended)
 
     def _workaround_stages(self, finding: Finding, mended: int) -> Iterator[Stage]:
         """One may need another fault's workaround first, so a poor result is tried again."""
         if not finding.workarounds_tried:
             yield Stage.WORK_AROUND
-        elif finding.workaround is None or finding.workaround.kind == "cpu":
+        elif finding.workaround is None or (
+            finding.workaround.kind == "cpu" and not finding.workaround.whole
+        ):
             has_news = mended > self._mended_then.get(finding.key, mended) + 1
             if has_news and self._rounds[Stage.IMPROVE, finding.key] < _WORKAROUND_RETRIES:
                 yield Stage.IMPROVE

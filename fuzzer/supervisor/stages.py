@@ -1,15 +1,18 @@
 """Does one stage of triage on one finding, and tells the loop what came of it."""
 
 import contextlib
+import dataclasses
+import math
+import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
 from msgspec.structs import replace
 
-from fuzzer.corpus.finding import Finding, new_finding, now
+from fuzzer.corpus.finding import Finding, new_finding, now, of_trouble
 from fuzzer.ops.custom import import_lines
 from fuzzer.pool.runner import Runner
 from fuzzer.pool.scripts import run_script
@@ -20,21 +23,26 @@ from fuzzer.program.rules import CALLS
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import Program
 from fuzzer.render import repro
+from fuzzer.render.workarounds import routes_of
 from fuzzer.rules import merging
+from fuzzer.rules.identity import may_explain
 from fuzzer.supervisor import transitions
 from fuzzer.supervisor.keeper import Owner
 from fuzzer.supervisor.queue import Job, Stage
 from fuzzer.triage.confirm import Confirmation, NoFault
-from fuzzer.triage.explain import explain, retest
+from fuzzer.triage.explain import explain
+from fuzzer.triage.health import Examination
 from fuzzer.triage.locate import locate
 from fuzzer.triage.minimize import minimize
 from fuzzer.triage.replay import replay
 from fuzzer.triage.trial import MOST_TAKEDOWNS, Budget, Relatives, Spent, Trial, careful, wait_for
 from fuzzer.triage.upstream import cpu_does_the_same
-from fuzzer.triage.workaround import search_for
+from fuzzer.triage.workaround import Search, search_for
 
 log = structlog.get_logger()
 _PERSISTENCE = 50_000, 60.0  # Tries and seconds. Real faults strike as rarely as once in 10,000.
+_LEAST_SECONDS = 3
+_FIRST_SHARE = 1 / 8  # Of the budget, for a first rule.
 _MOST_OTHERS = 2  # Of one kind, from one job: its cases are all variations of one.
 
 
@@ -44,10 +52,15 @@ class Triage:
     owner: Owner
     budget: Budget
     relatives: Relatives
+    skipped: Callable[[], Collection[str]] = tuple  # Ops that must not run.
+    worked_for: Callable[[], float | None] = lambda: None  # When the canaries last passed.
+    is_wanted: Callable[[], bool] = bool  # Another failure is waiting for its first answers.
+    _job: Job | None = None
     _others: Counter[tuple[object, ...]] = field(default_factory=Counter)
 
     def do(self, job: Job, history: Sequence[Program] = ()) -> None:
         self._others.clear()
+        self._job = job
         self.runner.study(job.finding)
         if self.budget.forbids(job.finding):
             self.runner.takedowns = max(self.runner.takedowns, MOST_TAKEDOWNS)
@@ -55,6 +68,7 @@ class Triage:
             Stage.RECHECK: self._recheck,
             Stage.EXPLAIN: self._explain,
             Stage.RETEST: self._retest,
+            Stage.COVER: self._cover,
             Stage.SCRIPT: self._run_script,
             Stage.CONFIRM: partial(self._confirm, history=history),
             Stage.WORK_AROUND: self._work_around,
@@ -79,8 +93,18 @@ class Triage:
         left_out = {finding.id for finding in but if finding}
         return tuple(avoid for avoid in known if avoid.finding not in left_out)
 
-    def _trial(self, case: Case, avoid: tuple[Avoid, ...]) -> Trial:
-        return Trial(self.runner, case, self.budget, avoid, self._on_other)
+    def _trial(self, case: Case, avoid: tuple[Avoid, ...], share: float = 1) -> Trial:
+        """`share`: of the budget. Polish gives way to first answers, once it has had a moment."""
+        until = time.monotonic() + _LEAST_SECONDS if self._job and self._job.is_polish else math.inf
+        budget = dataclasses.replace(self.budget, seconds=self.budget.seconds * share)
+        return Trial(
+            self.runner,
+            case,
+            budget,
+            avoid,
+            self._on_other,
+            lambda: time.monotonic() > until and self.is_wanted(),
+        )
 
     def _recheck(self, finding: Finding) -> None:
         """Steering around a stored fault would hide its fix, so see first whether it still strikes."""
@@ -96,7 +120,7 @@ class Triage:
                 log.info("fixed", finding=finding.id)
 
     def _confirm(self, suspect: Finding, history: Sequence[Program]) -> None:
-        if self._is_known(suspect, suspect.case):
+        if self._is_known(suspect, suspect.case) or self._is_the_device(suspect):
             return
         if not (suspect.upstream or suspect.takedowns) and cpu_does_the_same(
             self.runner, suspect.case
@@ -122,6 +146,24 @@ class Triage:
         if (case.program, case.failure.step) == was or not self._is_known(suspect, case):
             self._file(suspect, case)
 
+    def _is_the_device(self, suspect: Finding) -> bool:
+        case = suspect.case
+        if suspect.takedowns or suspect.is_apart or case.failure.cause or not case.program.steps:
+            return False
+        examination = Examination(
+            self.runner, case, self._avoid(), self.skipped(), self.worked_for()
+        )
+        for known in self.owner.findings.troubles(case):
+            is_accident = known.trouble and known.trouble.kind in ("sporadic", "memory")
+            is_spoilt = known.trouble and known.trouble.kind == "memory" and _is_spoilt_input(case)
+            if is_spoilt or (is_accident and not examination.is_steady()):
+                self.owner.apply(transitions.recognised, suspect.key, known.id)
+                return True
+        if found := examination.diagnose():
+            self.owner.apply(transitions.troubled, suspect.key, finding := of_trouble(*found))
+            log.warning("finding", what=finding.headline)
+        return found is not None
+
     def _repeat(self, suspect: Finding) -> None:
         if not self.runner.fits(suspect.case.program) or self._is_known(suspect, suspect.case):
             return
@@ -137,7 +179,7 @@ class Triage:
             one for one in findings.all("confirmed") if one.case.failure.cause == failure.cause
         )
         known = next(causes, None) if failure.cause else None
-        alike = {one.id for one in findings.all("confirmed") if failure.way() in one.case.all_ways}
+        alike = {one.id for one in findings.all("confirmed") if may_explain(one, case)}
         avoid = tuple(_however_often(one) for one in self._avoid() if one.finding in alike)
         if known is None and avoid and not suspect.takedowns:
             request = careful(case.program, avoid=avoid, judge=False)
@@ -170,10 +212,17 @@ class Triage:
     def _explain(self, finding: Finding) -> None:
         assert finding.site
         twin = merging.twin_of(finding, self.owner.findings.all("confirmed"))
-        trial = self._trial(finding.case, self._avoid(but=(finding, twin)))
+        trial = self._trial(
+            finding.case,
+            self._avoid(but=(finding, twin)),
+            1 if self._job and self._job.thorough else _FIRST_SHARE,
+        )
         found = explain(trial, finding.site, self.relatives(finding.case.failure.op))
         self.owner.apply(transitions.explained, finding.key, found)
         log.info("rule", finding=finding.id, rule=found.rule.text or "none fits")
+        self._merge(finding)
+
+    def _merge(self, finding: Finding) -> None:
         known = self.owner.findings.all("confirmed")
         after = self.owner.apply(transitions.merged, finding.key)
         for gone in (one for one in known if one.key not in after.by_key):
@@ -181,47 +230,105 @@ class Triage:
 
     def _retest(self, finding: Finding) -> None:
         assert finding.site
-        trial = self._trial(finding.case, self._avoid(but=[finding]))
-        found = retest(trial, finding.site, self.relatives(finding.case.failure.op), finding.points)
-        self.owner.apply(transitions.explained, finding.key, found)
+        trial = self._trial(finding.case, self._avoid(but=[finding]), 1 / 2)
+        found = explain(
+            trial, finding.site, self.relatives(finding.case.failure.op), finding.points
+        )
+        self.owner.apply(
+            transitions.explained,
+            finding.key,
+            dataclasses.replace(found, finished=not trial.gave_way),
+        )
+        if finding.rule and found.rule.text != finding.rule.text:
+            log.info("rule", finding=finding.id, rule=found.rule.text or "none fits")
+        self._merge(finding)
 
     def _run_script(self, finding: Finding) -> None:
+        finding = self._with_evidence(finding)
         # Stored import lines may be a stranger's code.
         imports = import_lines(call.op for call in finding.case.program.calls())
-        source = repro.render(replace(finding, imports=imports))
+        forms = {
+            repro.render(replace(finding, imports=imports, plain=plain)): plain
+            for plain in (True, False)
+        }
         self.runner.announce(finding.case.program)
         self.runner.close()
-        result = run_script(self.runner.pool, source, finding.case.failure)
-        self.owner.apply(transitions.amended, finding.key, script=result)
+        for source in forms:  # The plainest that fails.
+            if (result := run_script(self.runner.pool, source, finding.case.failure)) == "fails":
+                break
+        self.owner.apply(transitions.amended, finding.key, script=result, plain=forms[source])
         if result not in ("", "fails"):
             log.warning(f"its repro.py {result}", finding=finding.id)
 
-    def _work_around(self, finding: Finding) -> None:
-        if not finding.workarounds_tried:
-            self._collect_evidence(finding)
+    def _search(self, finding: Finding) -> Search | None:
         others = [
             one for one in self.owner.findings.seen(self._stack.device) if one.id != finding.id
         ]
         relatives = self.relatives(finding.case.failure.op)
-        search = search_for(self.runner, finding, others, others, relatives, self.budget)
-        found = search.find() if search else None
+        return search_for(self.runner, finding, others, others, relatives, self.budget)
+
+    def _cover(self, finding: Finding) -> None:
+        if (search := self._search(finding)) and (found := search.find(whole=True, most=2)):
+            self.owner.apply(transitions.covered, finding.key, found)
+
+    def _work_around(self, finding: Finding) -> None:
+        if not finding.workarounds_tried and self._is_accounted_for(finding):
+            return
+        search, found = self._search(finding), None
+        if search and finding.rule and finding.rule.sure:
+            found = search.find(whole=False)
+        if search and not found and not finding.workaround:
+            found = search.find(whole=True)
         self.owner.apply(transitions.worked_around, finding.key, finding.rule, found)
         if found and str(found) != str(finding.workaround):
             log.info("workaround", finding=finding.id, workaround=str(found))
 
-    def _collect_evidence(self, finding: Finding) -> None:
+    def _is_accounted_for(self, finding: Finding) -> bool:
+        """A fault that was blamed on a whole op may be a known one, in a kernel that the op launches."""
+        case, findings = finding.case, self.owner.findings
+        if (
+            finding.takedowns
+            or finding.id in findings.old
+            or (finding.site and finding.site.is_direct and "." not in finding.site.kernel.name)
+        ):
+            return False
+        avoid = tuple(map(_however_often, self._avoid(but=[finding])))
+        outcome = self.runner.run(
+            careful(case.program, avoid=avoid, judge=False), wait=wait_for(case.failure)
+        )
+        known = findings.confirmed(outcome.reason) if outcome.verdict == "avoided" else None
+        if known is None or not known.workaround or not known.case.all_ways & case.all_ways:
+            return False
+        request = careful(case.program, tries=case.rate.tries_to_see(0.999))
+        if (
+            self.runner.run(request, wait=wait_for(case.failure), routes=routes_of([known])).verdict
+            != "passed"
+        ):
+            return False
+        self.owner.apply(transitions.accounted_for, finding.key, known.id)
+        log.info("merged into the same fault's finding", finding=finding.id)
+        return True
+
+    def _with_evidence(self, finding: Finding) -> Finding:
         """Only of a fault that the worker survives: a death loses the profiler's trace."""
         case = finding.case
-        if case.silent and self.runner.fits(case.program):
+        if case.silent and not finding.trouble and self.runner.fits(case.program):
             request = careful(case.program, tries=case.rate.tries_to_see(0.999), evidence=True)
             outcome = self.runner.run(request, fresh=True)
             if case.matches(outcome.failure):
                 facts = {"tensors": outcome.tensors, "launched": outcome.launched}
                 self.owner.apply(transitions.amended, finding.key, **facts)
+                finding = replace(finding, **facts)
             self.runner.close()  # The profiler stays attached to its process.
+        return finding
 
 
 def _however_often(avoid: Avoid) -> Avoid:
     """A suspect comes without the calls before it, which a cumulative rule counts."""
-    conditions = tuple(one for one in avoid.rule.conditions if one.feature != CALLS)
-    return replace(avoid, rule=replace(avoid.rule, conditions=conditions))
+    return replace(avoid, rule=avoid.rule.without(CALLS))
+
+
+def _is_spoilt_input(case: Case) -> bool:
+    """A word or two of a tensor changed where it lay, which is all that a bad place can do."""
+    mismatch = case.failure.mismatch
+    return case.failure.op == "sweep" or bool(mismatch and mismatch.victim and mismatch.wrong <= 4)

@@ -21,6 +21,7 @@ class Orders:
     avoid: tuple[Avoid, ...] = ()
     pause: Pause = Pause()  # noqa: RUF009
     lend_a_core: bool = False
+    triage_is_wanted: bool = False
 
 
 class Station:
@@ -30,6 +31,9 @@ class Station:
         self.pool, self.schedule, self.queue, self._budget = pool, schedule, queue, budget
         self.orders = Orders()
         self.checked = 0
+        self.worked_for: float | None = (
+            None  # Seconds into the run at which the canaries last passed.
+        )
         self.histories: dict[Key, Sequence[Program]] = {}  # What ran before each suspect.
         freezes = findings.all("suspected freeze")
         suspects = [(finding.case.program, *finding.case.also_running) for finding in freezes]
@@ -43,6 +47,7 @@ class Station:
             self.orders.avoid if avoid == self.orders.avoid else avoid,  # Workers remember it.
             self.queue.pause(findings),
             any(not job.hangs for job in self.queue.active),
+            self.queue.is_wanted(findings),
         )
         self.histories = {key: one for key, one in self.histories.items() if key in findings.by_key}
 

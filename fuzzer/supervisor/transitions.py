@@ -66,7 +66,12 @@ def recognised(findings: Findings, key: Key, name: str) -> Findings:
     suspect, known = findings.by_key.get(key), findings.confirmed(name)
     if suspect is None or known is None:
         return findings
-    return _struck(findings.without(key), _counted(known, suspect), suspect.case.stack)
+    struck = frozenset(
+        pair for pair in findings.struck if not (key.confirmed and pair[1] == key.id)
+    )
+    return _struck(
+        findings.without(key).but(struck=struck), _counted(known, suspect), suspect.case.stack
+    )
 
 
 def confirmed(findings: Findings, key: Key, shrunk: Finding) -> Findings:
@@ -75,10 +80,56 @@ def confirmed(findings: Findings, key: Key, shrunk: Finding) -> Findings:
         kept = "count", "first_seen", "takedowns", "stayed_down", "kernel_log", "original"
         shrunk = replace(shrunk, **{name: getattr(suspect, name) for name in kept})
     findings, stack = findings.without(key), shrunk.case.stack
+    if (home := findings.home_of(shrunk.case)) and home.trouble:  # It began during the shrinking.
+        return _struck(findings, _counted(home, shrunk), stack)
     twin = merging.twin_of(shrunk, findings.all("confirmed"))
     if twin and not _is_plainer(findings, shrunk, twin):
         return _struck(findings, _counted(twin, shrunk), stack)
     return _struck(findings, _unique(findings, replace(shrunk, reproduced=True)), stack)
+
+
+def troubled(findings: Findings, key: Key, seen: Finding) -> Findings:
+    """`seen` is about the whole device. It takes in the suspect, and all others that it covers."""
+    assert seen.trouble
+    stack, trouble = seen.case.stack, seen.trouble
+    same = (
+        one
+        for one in findings.all("confirmed")
+        if one.case.failure.cause == seen.case.failure.cause
+    )
+    home = next(same, None) or _unique(findings, replace(seen, count=0))
+    if home.trouble and (
+        trouble.elements < home.trouble.elements or (stack.device, home.id) not in findings.ailing
+    ):
+        home = replace(home, trouble=trouble, case=seen.case)
+    for one in findings.all("pending", "unconfirmed"):
+        is_covered = (
+            one.case.stack.is_same(stack)
+            and one.case.silent == seen.case.silent
+            and trouble.covers(one.case)
+        )
+        if one.key == key or (is_covered and not one.is_apart and not one.takedowns):
+            findings, home = findings.without(one.key), _counted(home, one)
+    findings = _struck(findings, replace(home, count=max(home.count, 1)), stack)
+    return findings.but(ailing=findings.ailing | {(stack.device, home.id)})
+
+
+def recovered(findings: Findings, device: str) -> Findings:
+    """The canaries pass, so failures are no longer put down to a trouble that would stop them."""
+    well = {
+        (device, one.id)
+        for one in findings.all("confirmed")
+        if one.trouble and one.trouble.kind == "late"
+    }
+    return findings.but(ailing=findings.ailing - well)
+
+
+def never_came_back(findings: Findings, device: str) -> Findings:
+    """The outage is all the proof that there will be, so its culprit is confirmed as it is."""
+    culprit = findings.by_key.get(findings.outages.get(device, Key(True, "")))
+    if culprit is None or culprit.status == "confirmed" or not culprit.stayed_down:
+        return findings
+    return confirmed(findings, culprit.key, replace(culprit, status="confirmed"))
 
 
 def would_not_open(findings: Findings, seen: Finding) -> Findings:
@@ -87,7 +138,12 @@ def would_not_open(findings: Findings, seen: Finding) -> Findings:
 
 
 def explained(findings: Findings, key: Key, explanation: Explanation) -> Findings:
-    return amended(findings, key, rule=explanation.rule, points=explanation.points, retest=False)
+    if (finding := findings.by_key.get(key)) is None:
+        return findings
+    finding = merging.with_rule(finding, explanation.rule)
+    return findings.put(
+        replace(finding, points=explanation.points, retest=not explanation.finished)
+    )
 
 
 def merged(findings: Findings, key: Key) -> Findings:
@@ -107,9 +163,22 @@ def worked_around(
 ) -> Findings:
     """It was verified inside `rule`, which a merge may have changed since."""
     finding = findings.by_key.get(key)
-    if not finding or not finding.rule or not rule or finding.rule.conditions != rule.conditions:
+    if not finding or not finding.rule or not rule or finding.rule.clauses != rule.clauses:
         return findings
     return amended(findings, key, workaround=found or finding.workaround, workarounds_tried=True)
+
+
+def covered(findings: Findings, key: Key, found: Workaround) -> Findings:
+    """`found` is for the whole kernel, and stands until there is a tighter one."""
+    finding = findings.by_key.get(key)
+    return (
+        amended(findings, key, workaround=found) if finding and not finding.workaround else findings
+    )
+
+
+def accounted_for(findings: Findings, key: Key, name: str) -> Findings:
+    """Another finding's rule holds inside its case, and that finding's workaround mends it."""
+    return findings if key.id in findings.old else recognised(findings, key, name)
 
 
 def still_fails(findings: Findings, key: Key, stack: Stack, when: str) -> Findings:

@@ -84,8 +84,8 @@ class Confirmation:
             failure = self._fresh(careful(program), "long").failure
             if failure is None and self._fresh(careful(program)).failure is None:
                 raise NoFault("slow, but not hung")  # The runner has now learned how slow.
-        return (
-            measured(self._runner, self._case(program, failure), self._budget) if failure else None
+        return failure and measured(
+            self._runner, self._case(program, failure), self._budget, runs=8
         )
 
     def by_repeating(
@@ -182,10 +182,10 @@ def _once(program: Program) -> Program:
     return edits.without(replace(program, deferred=False), loops)
 
 
-def measured(runner: Runs, case: Case, budget: Budget, seconds: float = 2) -> Case:
+def measured(runner: Runs, case: Case, budget: Budget, seconds: float = 2, runs: int = 24) -> Case:
     """Run it again and again, for its rate and for the ways in which it fails."""
     hangs = case.failure.symptom == "hang"
-    wanted = 2 if hangs else 24
+    wanted = 2 if hangs else runs
     failures, tries = case.rate.failures, case.rate.tries
     ways, started = set(case.ways), time.monotonic()
     patience = max(50, 20 * tries // failures)

@@ -1,24 +1,30 @@
-"""Finds a fault's rule: vary one thing at a time, fit, and then test the fit on fresh cases."""
+"""Finds a fault's rule: vary one thing at a time, fit, and then try to refute the fit."""
 
 import contextlib
 import itertools
+import math
 import random
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from fuzzer.program import edits, probes
 from fuzzer.program.cases import Site
+from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import Failure
-from fuzzer.program.rules import Point, Rule
+from fuzzer.program.rules import Clause, Point, Rule
 from fuzzer.program.steps import FLOAT_TYPES, Program
 from fuzzer.rules.fit import Fit, fit
-from fuzzer.rules.relevance import irrelevant_features, unusual_inputs
-from fuzzer.rules.wording import rule_of
+from fuzzer.rules.identity import are_one
+from fuzzer.rules.relevance import irrelevant_features, trust_in_passes, unusual_inputs
+from fuzzer.rules.wording import rule_of, size_names
 from fuzzer.triage import nearby
 from fuzzer.triage.trial import Spent, Trial
 
-_FRESH_POINTS = 60
-_ROUNDS = 5
+_FRESH_POINTS, _FRESH_FAILURES = 160, 15  # That a rule must foretell before we are sure of it.
+_MOST_POINTS = 900
+_BETWEEN_FITS = 12
 _CHEAP_SECONDS = 0.05
 
 
@@ -26,86 +32,166 @@ _CHEAP_SECONDS = 0.05
 class Explanation:
     rule: Rule
     points: tuple[Point, ...]
+    finished: bool = True  # More time would not have changed it.
 
 
-def explain(trial: Trial, site: Site, relatives: Sequence[Program]) -> Explanation:
-    return _Study(trial, site, relatives).run()
-
-
-def retest(
-    trial: Trial, site: Site, relatives: Sequence[Program], points: Sequence[Point]
+def explain(
+    trial: Trial, site: Site, relatives: Sequence[Program], known: Sequence[Point] = ()
 ) -> Explanation:
-    """Tests on fresh cases the rule that fits the points of findings that were merged."""
-    return _Study(trial, site, relatives, points).run()
+    """`known`: the points of an earlier study, which this one goes on with."""
+    return _Study(trial, site, relatives, known).run()
 
 
 class _Study:
     def __init__(
-        self, trial: Trial, site: Site, relatives: Sequence[Program], known: Sequence[Point] = ()
+        self, trial: Trial, site: Site, relatives: Sequence[Program], known: Sequence[Point]
     ) -> None:
-        self._is_retest = bool(known)
         self._trial, self._site = trial, site
+        trial.confidence = (
+            0.95  # The fit allows for luck, and more cases tell more than more tries.
+        )
         self._base, self._step = trial.case.program, trial.case.failure.step
-        self._near = nearby.Neighbourhood(self._base, relatives, random.Random(0))
-        self._ignored = irrelevant_features(self._base)
-        self._points = list(known) or [Point(site.kernel.features, self._base.sizes, True)]
-        self._sources: dict[int, tuple[Program, Failure]] = {}
-        self._fresh: list[Point] = []  # Drawn since the fit last changed.
+        self._rng = random.Random(len(known))
+        self._near = nearby.Neighbourhood(self._base, relatives, self._rng)
+        self._ignored, self._trust = irrelevant_features(self._base), trust_in_passes(trial.case)
+        self._points = list(known) or [
+            Point(site.kernel.features, self._base.sizes, True, trial.case.failure.look())
+        ]
+        self._known, self._kept = len(known), list(self._points)  # An id must not be used again.
+        self._sources: dict[int, tuple[Program, Failure]] = {
+            id(self._points[0]): (self._base, trial.case.failure)
+        }
+        self._fresh: list[
+            Point
+        ] = []  # Those that the fit has foretold since it last changed its form.
+        self._elsewhere: list[Clause] = []  # Where other faults of the same kernel strike.
         self._costly = trial.case.failure.symptom == "hang"
+        self._fitted = Fit(((),), 0, 0, 1, 0)
 
     def run(self) -> Explanation:
+        finished = False
         with contextlib.suppress(Spent):
-            if not self._is_retest:
+            if len(self._points) < _FRESH_POINTS // 2:
                 self._one_at_a_time()
-        fitted = self._fit()
-        with contextlib.suppress(Spent):
-            for _ in range(_ROUNDS * _FRESH_POINTS):
-                if len(self._fresh) == _FRESH_POINTS:
-                    break
-                if point := self._probe(self._near.draw(), True, expected=fitted):
-                    fitted = self._absorb(point, fitted)
-        # A rule that hardly any fresh case falls inside has only been fitted, not tested.
-        inside = sum(point.failed for point in self._fresh)
-        untested = len(self._fresh) > _FRESH_POINTS // 2 and inside < 3
-        fitted = replace(fitted, exact=fitted.exact and len(self._points) > 3 and not untested)
-        rule = rule_of(fitted, self._trial.case, self._site, self._points, self._fresh)
-        return Explanation(rule, tuple(self._points))
+            self._refit()
+            self._challenge()
+            finished = True
+        self._refit()
+        rule = rule_of(self._fitted, self._trial.case, self._site, self._points, self._fresh)
+        return Explanation(replace(rule, sure=self._is_sure()), tuple(self._points), finished)
 
-    def _absorb(self, point: Point, fitted: Fit) -> Fit:
-        self._points.append(point)
-        if not fitted.contradicted_by(point):
-            self._fresh.append(point)
-            return fitted
-        refitted = self._fit() if fitted.exact else fit(self._points, self._ignored)
-        if refitted.exact and refitted.conditions != fitted.conditions:
+    def _is_tested(self) -> bool:
+        return (
+            len(self._fresh) >= _FRESH_POINTS
+            and sum(p.failed for p in self._fresh) >= _FRESH_FAILURES
+        )
+
+    def _is_sure(self) -> bool:
+        return self._is_tested() and self._fitted.is_telling
+
+    def _challenge(self) -> None:
+        moves = itertools.cycle(
+            (
+                self._afar,
+                self._close,
+                self._afar,
+                self._leap,
+                self._afar,
+                self._between_rivals,
+                self._afar,
+                self._leap,
+            )
+        )
+        fitted_at, doubts = len(self._points), 0
+        for _ in range(_MOST_POINTS):
+            if (self._is_tested() and not doubts) or len(self._points) >= _MOST_POINTS:
+                return
+            for point in next(moves)():
+                self._points.append(point)
+                if point.failed == self._fitted.holds(point):
+                    self._fresh.append(point)
+                else:
+                    doubts += 1
+            if doubts and len(self._points) >= fitted_at + _BETWEEN_FITS:
+                self._refit()
+                fitted_at, doubts = len(self._points), 0
+
+    def _tried(self, program: Program) -> Iterator[Point]:
+        if point := self._probe(program, True, expected=self._fitted):
+            yield point
+
+    def _afar(self) -> Iterator[Point]:
+        return self._tried(self._near.draw_afar())
+
+    def _close(self) -> Iterator[Point]:
+        return self._tried(self._near.draw())
+
+    def _leap(self) -> Iterator[Point]:
+        """From any failing case, change one thing by a lot. If that is a surprise, find the edge."""
+        start = self._rng.choice(
+            [self._sources[id(p)][0] for p in self._points if id(p) in self._sources]
+        )
+        end = self._near.leap_from(start)
+        if (point := self._probe(end, True, expected=self._fitted)) is None:
+            return
+        yield point
+        moved = [name for name, size in end.sizes.items() if start.sizes.get(name, size) != size]
+        is_news = self._fitted.holds(point) or self._rng.random() < 0.15
+        if len(moved) == 1 and not point.failed and is_news and not self._costly:
+            failing, passing = start.sizes[moved[0]], end.sizes[moved[0]]
+            while abs(failing - passing) > max(1, failing // 200):
+                middle = max(math.isqrt(failing * passing), min(failing, passing) + 1)
+                if (
+                    point := self._probe(edits.with_sizes(start, {moved[0]: middle}), False)
+                ) is None:
+                    return
+                yield point
+                failing, passing = (middle, passing) if point.failed else (failing, middle)
+
+    def _between_rivals(self) -> Iterator[Point]:
+        """A case on which the best rule and one that is nearly as good disagree, going by its sizes."""
+        clauses = (self._fitted.clauses[0], *self._fitted.rivals)
+        features = {condition.feature for clause in clauses for condition in clause}
+        names = {name: size_names(name, self._points[:60]) for name in features if clauses[1:]}
+        program = self._near.draw()
+        for _ in range(12 * any(names.values())):
+            sizes = (program := self._near.leap_from(self._near.draw())).sizes
+            foretold = {
+                name: math.prod(sizes.get(n, 1) for n in some)
+                for name, some in names.items()
+                if some
+            }
+            verdicts = {
+                all(c.holds(foretold) for c in clause if c.feature in foretold)
+                for clause in clauses
+            }
+            if len(verdicts) > 1:
+                break
+        return self._tried(program)
+
+    def _refit(self) -> None:
+        """Failures in a region apart are another fault's, and get their own triage."""
+        fitted = fit(self._points, self._ignored, self._trust)
+        own = Rule(
+            "",
+            fitted.clauses[0],
+            others=tuple(
+                one for one in fitted.clauses[1:] if are_one(fitted.clauses[0], one, self._points)
+            ),
+        )
+        strays = [p for p in self._points[self._known :] if p.failed and not own.holds(p.features)]
+        # A clause that rests on a few failures may yet turn out to be part of the first.
+        if len(strays) >= 6 and fitted.is_telling:
+            for point in sorted(strays, key=lambda point: self._sources[id(point)][0].cost())[:2]:
+                self._trial.on_other(*self._sources[id(point)])
+            self._elsewhere += [clause for clause in fitted.clauses if clause not in own.clauses]
+            gone = set(map(id, strays))
+            self._points = [point for point in self._points if id(point) not in gone]
+            self._fresh = [point for point in self._fresh if id(point) not in gone]
+            fitted = fit(self._points, self._ignored, self._trust)
+        if fitted.form() != self._fitted.form():
             self._fresh = []
-        elif self._points[-1] is point:
-            self._fresh.append(point)
-        return refitted
-
-    def _fit(self) -> Fit:
-        """A few failures that spoil a simple rule are another fault's, and get their own triage."""
-        whole = fit(self._points, self._ignored)
-        if self._is_retest or (whole.exact and len(whole.conditions) <= 3):
-            return whole
-        failures = [point for point in self._points if point.failed]
-        kept = [point for point in self._points if not point.failed] + failures[:1]
-        fitted = fit(kept, self._ignored)
-        strays: list[Point] = []
-        for point in failures[1:]:
-            wider = fitted if fitted.holds(point) else fit([*kept, point], self._ignored)
-            if wider.exact and wider.cost <= max(fitted.cost + 1, 3):
-                kept, fitted = [*kept, point], wider
-            elif len(strays := [*strays, point]) > len(failures) // 4:
-                return whole
-        if not fitted.exact or (whole.exact and whole.cost <= fitted.cost + 1):
-            return whole
-        stray_ids = {id(point) for point in strays if not fitted.holds(point)}
-        for point in strays[:3]:
-            self._trial.on_other(*self._sources[id(point)])
-        self._points = [point for point in self._points if id(point) not in stray_ids]
-        self._fresh = [point for point in self._fresh if id(point) not in stray_ids]
-        return fitted
+        self._fitted = fitted
 
     def _one_at_a_time(self) -> None:
         base = self._base
@@ -123,7 +209,13 @@ class _Study:
             self._upwards(name)
         self._each(nearby.other_values(base))
         self._scale_down()
-        self._each(itertools.islice(nearby.other_layouts(base), 2 if self._costly else None))
+        layouts = list(nearby.other_layouts(base))
+        is_plain = all(step.layout == PLAIN for step in base.inputs())
+        self._each(
+            self._rng.sample(
+                layouts, min(len(layouts), 2 if self._costly else 10 if is_plain else 60)
+            )
+        )
         self._each(self._near.relatives_at_edge() if not self._costly else (), edited=True)
 
     def _dtypes(self, largest: str | None) -> None:
@@ -165,7 +257,7 @@ class _Study:
             self._sizes(name, [size + 1, size * 2] if size > 8 else [3])
             return
         if size <= 8:
-            self._sizes(name, [size + 1, size + 2, 8, 16, 33, 128, 257])
+            self._sizes(name, [size + 1, 8, 33, 257])
             return
         tiles = [2**power for power in range(min(size.bit_length(), 11) + 1)]
         period = next((step for step in tiles if self._size(name, size + step)), None)
@@ -196,7 +288,7 @@ class _Study:
     def _probe(self, program: Program, edited: bool, expected: Fit | None = None) -> Point | None:
         """Some values happen to hide a wrong result, so a surprising pass is tried with others."""
         case, program = self._trial.case, probes.thinned(program, self._step)
-        for attempt in range(8):
+        for attempt in range(4):
             outcome = self._trial.run(program, self._site.focus, edited and program.cost() < 2**22)
             failed = case.matches(outcome.failure)
             site = self._site.kernel
@@ -212,8 +304,13 @@ class _Study:
                 return None
             point = Point(launches[-1].features, program.sizes, failed)
             if outcome.failure:
+                point = replace(point, look=outcome.failure.look())
+                is_elsewhere = any(Rule("", one).holds(point.features) for one in self._elsewhere)
+                if is_elsewhere and not self._fitted.holds(point):
+                    return None
                 self._sources[id(point)] = program, outcome.failure
-            surprising = expected.contradicted_by(point) if expected else attempt < 3
+                self._kept.append(point)
+            surprising = expected.holds(point) if expected else attempt < 1
             cheap = outcome.seconds * outcome.tries < _CHEAP_SECONDS or attempt < 1
             if failed or not case.silent or not surprising or not cheap:
                 break

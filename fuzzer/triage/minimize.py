@@ -34,4 +34,4 @@ def minimize(new_trial: Callable[[], Trial], relatives: Sequence[Program]) -> Ca
             if hangs:
                 return shrunk
             return measured(runner, replace(shrunk, rate=Rate(1, outcome.tries)), trial.budget)
-    return case
+    return case if hangs else measured(runner, case, trial.budget, runs=16)

@@ -1,10 +1,12 @@
 """Programs around a shrunk case: with one thing changed, or with many changed at random."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from fuzzer.generate.spending import within
 from fuzzer.program import edits
 from fuzzer.program.layouts import PLAIN, SIMPLE_LAYOUTS, Layout
 from fuzzer.program.sizes import Size, value_of
@@ -25,6 +27,7 @@ from fuzzer.rules.relevance import unusual_inputs
 from fuzzer.triage.changes import higher_rank, lower_rank, other_arguments
 from fuzzer.triage.transplant import transplants
 
+_FAR_COST = 2**21
 _LARGEST = 60000.0  # Every float type holds it.
 
 
@@ -33,7 +36,7 @@ def other_dtypes(program: Program) -> Iterator[Program]:
         (k for k in (FLOAT_TYPES, INTEGER_TYPES, COMPLEX_TYPES) if program.dtype in k), ()
     )
     for dtype in kind:
-        if dtype != program.dtype:
+        if dtype != program.dtype and program.takes(dtype):
             yield replace(program, dtype=dtype)
     for step in program.inputs():
         if step.values.kind == "keep_mask":
@@ -108,29 +111,107 @@ def other_values(program: Program) -> Iterator[Program]:
             yield edits.with_step(program, replace(step, values=replace(step.values, high=half)))
 
 
+def _free_sizes(program: Program) -> list[str]:
+    counts = [count for count, _ in program.segments()]
+    return [name for name in program.sizes if Size(name) not in counts and not program.load().tiled]
+
+
 class Neighbourhood:
-    """Draws fresh cases on both sides of the edge."""
+    """Draws fresh cases: on both sides of the edge, and far from it."""
 
     def __init__(self, program: Program, relatives: Sequence[Program], rng: random.Random) -> None:
         self._program, self._rng = program, rng
         cost = program.cost()
         self.most_cost = max(2**19, min(5 * cost, cost * 3 // 2 + 2**24))
-        moved = transplants(program, relatives)
+        self._kin = moved = list(transplants(program, relatives))
         self._relatives = [one for one in moved if one.cost() <= self.most_cost]
 
     def relatives_at_edge(self) -> list[Program]:
-        count = min(len(self._relatives), 2**25 // self.most_cost + 4)
+        count = min(len(self._relatives), 2**23 // self.most_cost + 4)
         return self._rng.sample(self._relatives, count)
 
     def forget(self, call: Step) -> None:
         """This call doesn't reach the guilty kernel."""
         self._relatives = [one for one in self._relatives if one.steps[-1] != call]
+        self._kin = [one for one in self._kin if one.steps[-1] != call]
 
     def draw(self) -> Program:
         rng, program = self._rng, self._program
         if self._relatives and rng.random() < 0.35:
             program = rng.choice(self._relatives)
-        program = self._resized(edits.reseeded(program, rng.randrange(1000)))
+        return self._dressed(self._resized(program), 0.25)
+
+    def draw_afar(self) -> Program:
+        """Any call of the kernel, with every size drawn anew."""
+        rng = self._rng
+        program = rng.choice(self._kin) if self._kin and rng.random() < 0.7 else self._program
+        least = {name: max(program.limits_of(name)[0], 1) for name in _free_sizes(program)}
+        meter, sizes = program.meter(), program.sizes | least
+        budget = 2 ** rng.uniform(10, math.log2(max(self.most_cost, _FAR_COST)))
+        for place, name in enumerate(rng.sample(list(least), len(least))):
+            most = least[name]
+            while (
+                most < program.limits_of(name)[1]
+                and most < 2**26
+                and meter.load(sizes | {name: 2 * most}).cost <= budget
+            ):
+                most *= 2
+            is_last = place == len(least) - 1 and rng.random() < 0.5
+            sizes[name] = self._any_size(
+                program, name, max(most // 4, 1) if is_last else 1, 2 * most
+            )
+        return self._dressed(replace(program, sizes=sizes), 0.7)
+
+    def leap_from(self, program: Program) -> Program:
+        """With one size, or else the dtype, a layout or an argument, changed at will."""
+        rng, names = self._rng, _free_sizes(program)
+        large = [name for name in names if program.sizes[name] > 3]
+        if large and len(names) > 1 and rng.random() < 0.3:  # The same product, shared out anew.
+            giver = rng.choice(large)
+            taker = rng.choice([name for name in names if name != giver])
+            factor = round(program.sizes[giver] ** rng.uniform(0.2, 1))
+            traded = {
+                giver: -(-program.sizes[giver] // factor),
+                taker: program.sizes[taker] * factor,
+            }
+            moved = edits.with_sizes(
+                program, {n: within(size, program.limits_of(n)) for n, size in traded.items()}
+            )
+            if moved.cost() <= max(self.most_cost, _FAR_COST):
+                return moved
+        if names and rng.random() < 0.7:
+            name = rng.choice(names)
+            for _ in range(4):
+                size = program.sizes[name]
+                moved = edits.with_sizes(
+                    program,
+                    {name: self._any_size(program, name, max(size // 64, 1), max(16 * size, 512))},
+                )
+                if moved.cost() <= max(self.most_cost, _FAR_COST):
+                    return moved
+        changes = [
+            other_dtypes(program),
+            other_layouts(program),
+            other_calls(program, program.steps[-1].name),
+            transplants(program, rng.sample(self._kin, min(len(self._kin), 1))),
+        ]
+        others = [
+            one for one in rng.choice(changes) if one.cost() <= max(self.most_cost, _FAR_COST)
+        ]
+        return rng.choice(others or [program])
+
+    def _any_size(self, program: Program, name: str, low: int, high: int) -> int:
+        """Of any magnitude, and often at the edge of a tile."""
+        size, tile = (
+            round(low * (high / low) ** self._rng.random()),
+            self._rng.choice((1, 1, 2, 4, 8, 32, 64)),
+        )
+        size = size // tile * tile + self._rng.choice((0, 0, 1, -1)) if size > tile else size
+        return within(max(size, 1), program.limits_of(name))
+
+    def _dressed(self, program: Program, other_dtype: float) -> Program:
+        rng = self._rng
+        program = edits.reseeded(program, rng.randrange(1000))
         for step in program.inputs():
             if rng.random() < 0.2:
                 program = edits.with_step(
@@ -143,8 +224,11 @@ class Neighbourhood:
             if (step.dtype or program.dtype) in FLOAT_TYPES:
                 factor = rng.choice((1, 1, 1, -1)) * 2 ** rng.uniform(-1.5, 1.5)
                 program = scaled(program, step, factor, rng.choice((0, 0, 0.5, -0.5)))
-        if rng.random() < 0.25:
-            program = rng.choice([program, *other_dtypes(program)])
+        if rng.random() < other_dtype:
+            usual = (
+                one for one in other_dtypes(program) if one.dtype != "float64" or rng.random() < 0.2
+            )
+            program = rng.choice([program, *usual])
         return program
 
     def _resized(self, program: Program) -> Program:

@@ -193,7 +193,8 @@ def to_float32(program: Program, _: str) -> Iterator[Program]:
     if program.dtype not in FLOAT_TYPES:
         for step in program.inputs():
             single = edits.with_step(single, _with_plain_values(single, step))
-    yield single
+    if program.takes("float32"):
+        yield single
 
 
 def drop_arguments(program: Program, _: str) -> Iterator[Program]:

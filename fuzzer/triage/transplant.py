@@ -16,6 +16,8 @@ def transplants(program: Program, relatives: Sequence[Program]) -> Iterator[Prog
         op = program.calls()[0].op
         for relative in relatives:
             # Only the generator knows whether another op takes these values, or has a gradient.
+            if not relative.takes(program.dtype):
+                continue
             if relative.calls()[0].op == op or not (
                 program.calls()[0].backward or _has_special_values(program)
             ):
@@ -69,7 +71,7 @@ def _transplanted(program: Program, relative: Program) -> Program:
             call, backward=replace(old.backward, operands=operands) if operands else None
         )
     sizes = {name: sizes[name] for name in relative.sizes}
-    return Program((*steps, call), sizes, relative.limits, program.dtype)
+    return Program((*steps, call), sizes, relative.limits, program.dtype, dtypes=relative.dtypes)
 
 
 def _dims(program: Program) -> list[int | Size]:

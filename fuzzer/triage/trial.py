@@ -78,6 +78,12 @@ def careful(program: Program, **options: object) -> Request:
     return Request(program, careful=not program.deferred, **options)  # type: ignore[arg-type]
 
 
+def _is_abort_for(seen: Failure, error: Failure) -> bool:
+    """While its kernels are watched, an error in a backward pass aborts some backends."""
+    is_there = seen.backward and error.backward and seen.step == error.step
+    return is_there and (seen.symptom, error.symptom) == ("crash", "error")
+
+
 class Trial:
     def __init__(
         self,
@@ -86,24 +92,29 @@ class Trial:
         budget: Budget,
         avoid: tuple[Avoid, ...] = (),
         on_other: OnOther = lambda *_: None,
+        gives_way: Callable[[], bool] = bool,
     ) -> None:
-        """`on_other` hears of failures that are not the case's."""
+        """`on_other` hears of failures that are not the case's. `gives_way` ends it early."""
         self.runner, self.case, self.avoid = runner, case, avoid
         self.fresh = case.first_call or case.failure.phase == "idle"
         self.budget, self.on_other = budget, on_other
+        self.confidence = 0.998  # That a flaky fault shows, if it can.
+        self._gives_way, self.gave_way = gives_way, False
         self._deadline, self._hangs = time.monotonic() + budget.seconds, 0
 
     def run(self, program: Program, focus: Focus | None = None, validate: bool = False) -> Outcome:
         """`validate`: the arguments were edited, so the CPU must accept them first."""
+        self.gave_way = self._gives_way()
         if (
-            time.monotonic() > self._deadline
+            self.gave_way
+            or time.monotonic() > self._deadline
             or self._hangs >= self.budget.hangs
             or self.runner.takedowns >= self.budget.takedowns
         ):
             raise Spent
         if not self.runner.fits(program):
             return Outcome("out of memory")
-        tries = self.case.rate.tries_to_explore(0.998)
+        tries = self.case.rate.tries_to_explore(self.confidence)
         judge = self.case.silent or validate
         seconds = self.budget.seconds / 6
         request = careful(
@@ -115,6 +126,8 @@ class Trial:
         outcome = self.runner.run(request, fresh=self.fresh or program.has_loop(), wait=wait)
         if outcome.verdict == "avoided" and outcome.retire:
             outcome = self.runner.run(request, wait=wait)
+        if (failure := outcome.failure) and _is_abort_for(failure, self.case.failure):
+            outcome = replace(outcome, failure=self.case.failure)
         if outcome.failure:
             self._hangs += outcome.failure.symptom == "hang"
             if not self.case.matches(outcome.failure):

@@ -94,6 +94,7 @@ class Device:
             flags=read_flags(),
             device_count=self._fact("device_count") or 1,
             free_memory=self.free_memory(),
+            own_memory=not getattr(properties, "is_integrated", True),
             automatic_cpu=self.automatic and self.is_host,
             threads=torch.get_num_threads(),
             opaque=self.opaque,

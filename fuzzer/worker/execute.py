@@ -42,12 +42,13 @@ from fuzzer.program.steps import (
     Step,
     op_of,
 )
-from fuzzer.runtime import recipes
+from fuzzer.runtime import patterns, recipes
 from fuzzer.worker import errors, evidence, regions, transfers
 from fuzzer.worker.device import Device
 from fuzzer.worker.memory import StorageMemory, ValueMemory, differences
 from fuzzer.worker.watch import Avoided, Watch
 
+_MOST_SWEPT_WORDS = 2**26
 _LEAST_DRAWS = 1024  # To judge a random op by.
 
 
@@ -78,6 +79,7 @@ class Execution:
         self._checked: list[Checked] = []
         self._made: dict[str, Tensor] = {}
         self._shown: dict[str, Tensor] = {}  # What a mismatch was between.
+        self._firsts: dict[str, Tensor] = {}  # Results that later rounds must equal.
         self._postponed: dict[str, Callable[[], None]] = {}
         self._step: Step = Action("nothing", "synchronize")
         self._reference: Reference | None = None
@@ -171,6 +173,8 @@ class Execution:
             self._check_unchanged([Ref(step.name)])
 
     def _act(self, step: Action) -> None:
+        if step.op == "sweep":
+            return self._sweep(step)
         phases: dict[str, Phase] = {"synchronize": "synchronize", "pause": "idle"}
         with self._progress.during(phases.get(step.op, "kernel")):
             if step.op == "synchronize":
@@ -185,8 +189,28 @@ class Execution:
                 count = value_of(step.elements, self._program.sizes)
                 torch.full((count,), math.nan, device=self._device.torch)
 
+    def _sweep(self, step: Action) -> None:
+        found = []
+        with self._progress.during("upload"):
+            words = min(value_of(step.elements, self._program.sizes), _MOST_SWEPT_WORDS)
+            for place in patterns.bad_places(self._device.torch, step.count, words):
+                found.append(place)
+                self._progress.enter("upload")
+        # If most blocks are wrong, the fault is in the copies, and other cases will show it there.
+        if 0 < len(bad := list(filter(None, found))) <= len(found) // 3:
+            raise _Failed(self._failure("wrong", bad[0]))
+
+    def _check_steady(self, call: Call, operands: calls.Operands) -> None:
+        """The device against itself, which shows even a flipped last bit."""
+        now = self._memory.host(self._forward(call, operands)[0][0]).flatten()
+        first = self._firsts[call.name]
+        if (wrong := differences(now, first)) is not None:
+            self._fail("wrong", replace(mismatches.describe(0, now, first, wrong), kind="unsteady"))
+
     def _call(self, call: Call) -> None:
         operands = {ref: self._memory[ref] for ref in call.operands()}
+        if call.name in self._firsts:
+            return self._check_steady(call, operands)
         if self._program.deferred:
             results = self._forward(call, operands)[0]
             self._postponed[call.name] = partial(self._judge_later, call, operands, results)
@@ -200,6 +224,8 @@ class Execution:
         watched = self._memory.refs() if self._request.careful else call.operands()
         self._check_unchanged(watched)
         self._judge(call, results)
+        if self._program.steady:
+            self._firsts[call.name] = self._memory.host(results[0]).flatten()
         if self._device.opaque and OPS[call.op].random and self._request.judge:
             self._check_drawn_once(results[0])
         if call.backward and self._same_choices(results):

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map
 
 from fuzzer.program.progress import Progress
 from fuzzer.program.protocol import Avoid, Focus, Request
-from fuzzer.program.rules import CALLS, Features, Kernel
+from fuzzer.program.rules import CALLS, RESULT, Clause, Features, Kernel
 from fuzzer.program.steps import Action, Step, label
 from fuzzer.runtime import kernels, recipes
-from fuzzer.runtime.features import downloaded, features_of
+from fuzzer.runtime.features import downloaded, features_of, result_size
 from fuzzer.runtime.recipes import viewed_like
 from fuzzer.worker.device import Device
 
@@ -81,15 +81,25 @@ class Watch(kernels.Interceptor):
             raise self._struck
 
     @contextlib.contextmanager
-    def launch(self, name: str, named: dict[str, Any], by_oracle: bool = False) -> Iterator[None]:
+    def launch(
+        self,
+        name: str,
+        named: dict[str, Any],
+        by_oracle: bool = False,
+        result: Callable[[], int | None] | None = None,
+    ) -> Iterator[None]:
         """Around one kernel. A silent fault's kernel still runs, lest it hide a fatal one."""
         struck = None
         if self._focused or name in self._avoid:
             with self._progress.during("reference"):
-                struck = self._steer(name, named)
+                is_asked = self._focused or any(
+                    one.rule.mentions(RESULT) for one in self._avoid[name]
+                )
+                sized: Features = {RESULT: result()} if result and is_asked else {}
+                struck = self._steer(name, named, sized)
                 if self._focused:
                     self._launches[name] += 1
-                    features = self._features(named, not self._deferred and not by_oracle)
+                    features = self._features(named, not self._deferred and not by_oracle) | sized
                     features[CALLS] = self._launches[name]
                     self._report(Kernel(name, features, self._backward, by_oracle))
         yield
@@ -102,21 +112,25 @@ class Watch(kernels.Interceptor):
         fetch = _by_value if self._device.opaque else downloaded
         return features_of(named, fetch if values else None)
 
-    def _steer(self, name: str, named: dict[str, Any]) -> Avoid | None:
+    def _steer(self, name: str, named: dict[str, Any], sized: Features) -> Avoid | None:
         if name not in self._avoid:
             return None
         before = self._earlier_steps | self._actions_since[name]
-        features, struck = self._features(named, values=False), None
+        features, struck = self._features(named, values=False) | sized, None
+
+        def is_inside(clause: Clause) -> bool:
+            if not all(c.holds(features) for c in clause if not c.needs_values()):
+                return False
+            if any(c.needs_values() for c in clause):
+                features.update(self._features(named, values=True))
+            return all(c.holds(features) for c in clause)
+
         for avoid in self._avoid[name]:
-            conditions = [c for c in avoid.rule.conditions if c.feature != CALLS]
-            cheap = [c for c in conditions if not c.needs_values()]
-            if not before.issuperset(avoid.rule.after) or not all(c.holds(features) for c in cheap):
+            counts = avoid.rule.mentions(CALLS)
+            rule = avoid.rule.without(CALLS) if counts else avoid.rule
+            if not before.issuperset(rule.after) or not any(map(is_inside, rule.clauses)):
                 continue
-            if len(cheap) < len(conditions):
-                features = self._features(named, values=True)
-                if not all(condition.holds(features) for condition in conditions):
-                    continue
-            if len(conditions) < len(avoid.rule.conditions):
+            if counts:
                 self._exposure[avoid.finding] += 1
                 if avoid.rule.holds(features | {CALLS: self._exposure[avoid.finding]}):
                     raise Avoided(avoid.finding, retire=True)
@@ -143,7 +157,7 @@ class Watch(kernels.Interceptor):
         # An exception in a backward pass aborts some backends, so the call ends before we raise.
         result = None
         try:
-            with self.launch(name, named):
+            with self.launch(name, named, result=lambda: result_size(func, args, kwargs)):
                 result = func(*args, **kwargs)
         except Avoided as avoided:
             if not self._backward:
