@@ -10,6 +10,12 @@ import psutil
 import pytest
 import torch
 
+from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Request
+from fuzzer.worker.device import Device
+from fuzzer.worker.execute import Execution
+from fuzzer.worker.watch import Watch
+
 torch.set_num_threads(1)  # Tests run side by side, and waiting threads spin.
 TESTS = Path(__file__).parent
 HAS_LEMON = torch.__version__ >= "2.13" and sys.platform == "linux"
@@ -122,3 +128,10 @@ def lemon(shell):
     shell.env |= {"PYTHONPATH": str(TESTS / "lemon"), "LEMON_CATALOGUE": str(TESTS / "planted.py")}
     shell.env["LEMON_MEMORY"] = str(64 * 2**20)  # Small cases keep the tests quick.
     return shell
+
+
+@pytest.fixture
+def execute(tmp_path):
+    device, progress = Device("cpu"), Progress.create(tmp_path / "progress")
+    watch = Watch(device, progress, print)
+    return lambda program: Execution(Request(program), device, watch, progress).run()

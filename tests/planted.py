@@ -14,6 +14,7 @@ from lemon.planted import fault
 
 runpy.run_path(faults.__file__)
 _calls = {"cos": 0}
+_blocks = {}
 
 
 def _raise(error):
@@ -194,3 +195,19 @@ def product_skips_a_term(call):
 @fault("uniform")
 def random_values_are_sorted(call):
     return lambda: call.out.copy_(call.out.flatten().sort().values.view_as(call.out))
+
+
+@fault("wait_event")
+def wait_comes_too_late(call):
+    """The main stream reads a long result before the side stream has written its end."""
+    if call.out.numel() > 300 and call.out.is_floating_point() and call.out.is_contiguous():
+        return call.out.view(-1)[300:].zero_
+
+
+@fault("to_device")
+def one_bad_cell(call):
+    """In the third block that memory is tested in, whose address is then always bad."""
+    if call.out.dtype == torch.int32 and call.out.numel() > 100_000:
+        _blocks.setdefault(call.out.data_ptr(), len(_blocks))
+        if _blocks[call.out.data_ptr()] == 2:
+            return lambda: call.out.view(-1)[77].bitwise_xor_(64)

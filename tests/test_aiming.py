@@ -12,7 +12,7 @@ from programs import store
 
 from fuzzer.app import trace as file
 from fuzzer.corpus.reading import read_finding
-from fuzzer.generate import learn, write
+from fuzzer.generate import examples, learn, write
 from fuzzer.generate.recorded import program_of
 from fuzzer.program.recorded import Operand, RecordedCall
 from fuzzer.program.steps import Ref, Values
@@ -37,7 +37,7 @@ def guide_file(name):
 
 
 def write_strategy(folder, name):
-    lesson = learn.learn(learn.from_expression(EXAMPLES[name]))
+    lesson = learn.learn(examples.from_expression(EXAMPLES[name]))
     (folder / f"{name}.py").write_text(write.source(name, lesson))
 
 
@@ -115,10 +115,16 @@ def test_a_custom_kernel_replays_only_with_its_file(shell):
     (shell.folder / "my_kernels.py").write_text(
         "def scaled_silu(x, scale):\n"
         "    y = x * x.sigmoid() * scale\n"
-        "    return y if x.shape[-1] <= 1024 else y * 2\n"
+        "    return y if x.shape[-1] <= 1024 else y * 2 + 1\n"
     )
-    process = shell.start("run", "--device=cpu", "--strategies=fused.py", "--only=scaled_silu")
-    wait_for(shell.having("rule"))
+    process = shell.start(
+        "run", "--device=cpu", "--strategies=fused.py", "--only=scaled_silu", "--seed=1"
+    )
+    wait_for(
+        lambda: any(
+            "width > 1024" in (one["rule"] or {}).get("text", "") for one in shell.findings()
+        )
+    )
     shell.stop(process)
 
     (finding,) = shell.findings()
@@ -126,7 +132,10 @@ def test_a_custom_kernel_replays_only_with_its_file(shell):
     assert shell.fuzzer("replay", "--strategies=fused.py").returncode == 1
     without = shell.fuzzer("replay")
     assert (without.returncode, "--strategies" in without.stdout) == (2, True)
-    assert "elements are wrong" in shell.python(shell.corpus / finding["id"] / "repro.py").stderr
+    assert (
+        "Tensor-likes are not close"
+        in shell.python(shell.corpus / finding["id"] / "repro.py").stderr
+    )
 
 
 KERNELS = """import torch

@@ -8,6 +8,7 @@ op that has no hand-written strategy. With names, it learns only those again.
 
 import contextlib
 import itertools
+import json
 import math
 import re
 import sys
@@ -313,7 +314,7 @@ def study(op: str) -> tuple[Op, Lessons | None] | None:
             lessons.append(lesson_from(call))
         if len(lessons) == MOST_LESSONS:
             break
-    lessons = list({msgspec.json.encode(one): one for one in lessons}.values())
+    lessons = list({encoded(one): one for one in lessons}.values())
     lessons = [one for one in lessons if one.program.sizes] or lessons
     if not lessons:
         return None
@@ -339,12 +340,16 @@ def isolated(op: str) -> tuple[Op, Lessons | None] | None:
         return None
 
 
+def encoded(data: object) -> str:
+    return json.dumps(msgspec.to_builtins(data), separators=(",", ":"))
+
+
 def write(file: Path, entries: dict[str, Any]) -> None:
     """One op to a line, so that a change shows as one."""
-    lines = (f'"{op}": {msgspec.json.encode(entries[op]).decode()}' for op in sorted(entries))
+    lines = (f'"{op}": {encoded(entries[op])}' for op in sorted(entries))
     text = ",\n".join(lines)
     for name, default in ("values", Values()), ("layout", PLAIN):
-        text = text.replace(f',"{name}":{msgspec.json.encode(default).decode()}', "")
+        text = text.replace(f',"{name}":{encoded(default)}', "")
     file.write_text(f"{{\n{text}\n}}\n")
 
 
@@ -353,11 +358,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     ops = sys.argv[1:] or list(INFOS)
     facts, lessons = (
-        {
-            k: v
-            for k, v in msgspec.json.decode(file.read_bytes()).items()
-            if sys.argv[1:] and k not in ops
-        }
+        {k: v for k, v in json.loads(file.read_bytes()).items() if sys.argv[1:] and k not in ops}
         for file in (LEARNED, catalogue.LESSONS)
     )
     for op, studied in zip(ops, ThreadPool(2).imap(isolated, ops)):

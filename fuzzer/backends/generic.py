@@ -37,7 +37,10 @@ BACKEND = Backend(
         "cpu fallback": ("will fall back to run on the CPU",),
     },
     switches="PYTORCH_ALLOC_CONF TORCHDYNAMO_DISABLE",
-    worker_defaults={"THP_MEM_ALLOC_ENABLE": "1"},  # Large host tensors get several times cheaper.
+    worker_defaults={
+        "THP_MEM_ALLOC_ENABLE": "1",  # Large host tensors get several times cheaper.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Or each worker starts a pool of compilers.
+    },
     borrows=("rocm", "zluda", "cuda"),  # It may be built on any of them.
     # Whatever some healthy GPU does, an unknown one may.
     flushes_half_denormals=True,

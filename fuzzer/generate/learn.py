@@ -305,7 +305,8 @@ class _Learner:
         rng, least = random.Random(0), [group.least for group in self._groups]
         yield least
         for place in range(len(least)):
-            yield [n + 20 * (other == place) for other, n in enumerate(least)]
+            far = 20 if self._is_axis(self._groups[place].slots[0]) else 400
+            yield [n + far * (other == place) for other, n in enumerate(least)]
             yield [n + 2 * (other != place) for other, n in enumerate(least)]
         for _ in range(number * (len(least) > 1)):
             yield [n + rng.choice((0, 0, 1, 2, 5)) for n in least]

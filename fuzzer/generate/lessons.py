@@ -1,5 +1,6 @@
 """Strategies from programs that were learned or traced."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Lessons(Struct, frozen=True):
 
 
 def load(file: Path) -> list[Strategy]:
+    stored = json.loads(file.read_bytes())  # The standard library keeps infinity.
     return [
         Strategy(
             op,
@@ -45,7 +47,7 @@ def load(file: Path) -> list[Strategy]:
             False,
             learned=True,
         )
-        for op, one in msgspec.json.decode(file.read_bytes(), type=dict[str, Lessons]).items()
+        for op, one in msgspec.convert(stored, dict[str, Lessons]).items()
     ]
 
 

@@ -124,6 +124,7 @@ def _in_place(program: Program, call: Call) -> Program | None:
 
 def _into_out(program: Program, call: Call) -> Program | None:
     is_typed = any(isinstance(atom, DType) and atom.name for atom in call.atoms())
+    is_typed |= "out_int32" in call.kwargs
     is_empty = not all(
         shape_of(call.shape or (), program.sizes)
     )  # Torch takes that for "resize me".

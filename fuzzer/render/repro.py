@@ -48,6 +48,7 @@ def render(finding: Finding) -> str:
     headline = "".join(c for c in finding.headline if c.isprintable() and c not in '"\\')
     hangs = "hang" in (case.failure.symptom, *case.ways) or case.failure.symptom == "freeze"
     modules = {
+        "contextlib": "contextlib." in code,
         "faulthandler": hangs,
         "math": "math." in code,
         "os": portable or "os." in finding.imports,

@@ -80,7 +80,13 @@ class Findings:
             for where, name in sorted(self.ailing)
             if where == case.stack.device
         )
-        return [one for one in found if one and one.case.silent == case.silent]
+        # A wrong number inside an op may trip one of its own checks.
+        may_follow = case.failure.symptom == "error" and not case.failure.cause
+        return [
+            one
+            for one in found
+            if one and (one.case.silent == case.silent or (one.case.silent and may_follow))
+        ]
 
     def home_of(self, case: Case) -> Finding | None:
         """The finding that this very failure is already in. One that only looks alike won't do."""
