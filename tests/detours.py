@@ -12,6 +12,7 @@ import torch
 from fuzzer.generate import catalogue, variants
 from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import draw_templates, sequences
+from fuzzer.ops.table import OPS
 from fuzzer.program.progress import Progress
 from fuzzer.program.protocol import Focus, Request
 from fuzzer.program.workarounds import formula_for
@@ -45,6 +46,8 @@ for strategy in catalogue.built_in():
         continue
     kernels = {one.name for one in launched if "." not in one.name} - {"upload", "download", "copy"}
     for kind, detour in DETOURS.items():
+        if kind == "dtype" and OPS[strategy.op].own_dtype:
+            continue
         hooked = set(filter(None, map(formula_for, kernels))) if kind == "formula" else kernels
         for kernel in hooked:
             rerouting.reroute(kernel, "lemon", None, detour)

@@ -121,7 +121,7 @@ def test_the_schedule_reaches_every_kind_of_case():
         "large and offset values": {-20000, 999, 0} <= {step.values.low for step, _ in inputs()},
         "dtypes": len({program.dtype for program in stream()}) >= 16,
         "mixtures": any(i.dtype == "float32" != p.dtype for p in stream() for i in p.inputs()),
-        "in place, out= and numbers": any(c.in_place for c in every_call) and any("out" in c.kwargs for c in every_call),
+        "targets": {(c.in_place, "out" in c.kwargs) for c in every_call} >= {(True, False), (False, True)},
         "regions": {call.region for call in every_call} >= {"stream", "graph"},
         "pinned attention": len({call.attention for call in every_call}) >= 4,
         "autocast": {call.autocast for call in every_call} == {None, "float16", "bfloat16"},

@@ -184,7 +184,7 @@ def test_a_suspect_whose_triage_breaks_does_not_keep_its_op_at_rest():
     job = queue.take(findings, hangs=True, busy=(), now=0)
     assert queue.pause(findings).ops == {"torch.exp"}
 
-    queue.finish(job, findings, wasted=1, now=1)
+    queue.finish(job, findings, seconds=1, is_news=False, now=1)
     assert not queue.pause(findings).ops
     assert queue.backlog(findings) == 0
 

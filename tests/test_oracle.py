@@ -56,7 +56,7 @@ def verdict(
     leaves = calls.with_leaves(call, operands)
     binding = calls.Binding.of(call, program, leaves, calls.HOST, widen=False)
     try:
-        got = binding.run(call, kernel or calls.resolve(op))
+        got = binding.run(kernel or calls.resolve(op))
     except (RuntimeError, TypeError) as error:
         if torch.__version__ < "2.13" and messages.meaning(str(error))[0] == "unsupported":
             pytest.skip("this torch lacks the kernel")

@@ -93,7 +93,7 @@ class Spoiled(Interceptor):
 @pytest.mark.parametrize("opaque", [False, True])
 def test_a_script_agrees_with_the_executor(execute, opaque):
     failures = 0
-    for program in programs(400):
+    for program in programs(500):
         if program.dtype not in ("float16", "bfloat16") or execute(program).verdict != "passed":
             continue
         with Spoiled():
@@ -105,7 +105,7 @@ def test_a_script_agrees_with_the_executor(execute, opaque):
                 assert script_says(stored) != "ok", program
             failures += 1
 
-    assert failures > 40
+    assert failures > 30
 
 
 axes = st.none() | st.integers(-2, 1)

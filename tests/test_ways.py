@@ -6,6 +6,7 @@ import pytest
 import torch
 from conftest import TESTS
 from programs import case, script_says
+from torch.utils._pytree import tree_leaves
 
 from fuzzer.generate import catalogue
 from fuzzer.generate.spending import spend, stretched
@@ -13,6 +14,7 @@ from fuzzer.generate.strategy import draw_templates, sequences
 from fuzzer.generate.variants import Variant
 from fuzzer.runtime.kernels import Interceptor, plain_name
 
+WIDE = (torch.float64, torch.complex128)
 pytestmark = [
     pytest.mark.skipif(
         torch.__version__ < "2.13", reason="it names this version's kernels and bugs"
@@ -23,7 +25,11 @@ pytestmark = [
 
 def templates(op):
     chosen = (one for one in catalogue.built_in() if one.op == op and not one.giant)
-    return [t for one in chosen for t in draw_templates(sequences(one, ()), 25, 0)]
+    return [
+        t
+        for one in chosen
+        for t in draw_templates(sequences(one, ()), 80 if op == "Tensor.to" else 25, 0)
+    ]
 
 
 def programs(op, dtype, count=400):
@@ -42,7 +48,8 @@ class Faulty(Interceptor):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if plain_name(func) == self._kernel:
+        is_wide = any(getattr(one, "dtype", None) in WIDE for one in tree_leaves(args))
+        if plain_name(func) == self._kernel and not is_wide:
             self._damage(args, kwargs or {}, result)
         return result
 
@@ -146,8 +153,11 @@ def test_a_fault_is_found_and_its_script_tells_it_from_health(execute, name):
     assert failure.symptom == "wrong"
     assert execute(program).verdict == "passed"
     assert script_says(case(program, failure=failure)) == "ok"
-    with Faulty(*fault):
-        assert script_says(case(program, failure=failure)) != "ok"
+    if (
+        "int" not in dtype
+    ):  # There the script's reference has the same dtype, and so the same fault.
+        with Faulty(*fault):
+            assert script_says(case(program, failure=failure)) != "ok"
 
 
 def test_a_factorisation_may_choose_its_signs(execute):

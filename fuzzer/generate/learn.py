@@ -335,8 +335,8 @@ class _Learner:
         call = _filled(
             self._call, {slot: Size(g.name) * g.multiple for g in groups for slot in g.slots}
         )
-        kwargs = {k: DType() if arg == DType(main) else arg for k, arg in call.kwargs.items()}
-        step = Call("y", call.op, call.args, kwargs)
+        step = Call("y", call.op, call.args, call.kwargs)
+        step = edits.rewrite(step, lambda leaf: DType() if leaf == DType(main) else leaf)
         inputs = [
             Input(
                 f"t{place}",

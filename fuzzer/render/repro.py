@@ -1,5 +1,6 @@
 """Renders a case as repro.py: a script that needs only torch."""
 
+import re
 from collections.abc import Callable
 
 from fuzzer.backends import backend_of, switches
@@ -17,6 +18,7 @@ from fuzzer.render.statements import Statements, indented, variable
 
 WRONG = " wrong: "  # In what a script says of a wrong result, unless it leaves the words to torch.
 _WATCHDOG = "faulthandler.dump_traceback_later(30, exit=True)  # Ends a hang."
+_USES_BACKEND = re.compile(r"\bbackend\.")
 _BACKEND = "backend = getattr(torch, device.type)"
 _SYNCHRONIZE = "backend.synchronize()"
 _FACTS = {  # A test for each, and what to say.
@@ -76,8 +78,8 @@ def render(finding: Finding) -> str:
         *_backend(stack, code),
     ]
     text = "\n".join(lines) + "\n" * (1 + code.startswith("def")) + code + "\n"
-    if text.count("backend.") == 1:
-        text = text.replace(f"{_BACKEND}\n", "").replace("backend.", "getattr(torch, device.type).")
+    if len(_USES_BACKEND.findall(text)) == 1:
+        text = _USES_BACKEND.sub("getattr(torch, device.type).", text.replace(f"{_BACKEND}\n", ""))
     return text
 
 

@@ -215,7 +215,8 @@ def oddities(
         lags = torch.fft.irfft(
             torch.fft.rfft((x - y).sign().nan_to_num(0), 2 * len(x)).abs().square()
         )[1 : len(x)]
-        u, v = (t.clamp(-1e4, 1e4).asinh() for t in (x, y))  # Some distributions have no moments.
+        # A distribution with no bounds may have no moments either.
+        u, v = (t.clamp(-1e4, 1e4).asinh() if math.isinf(high) else t for t in (x, y))
         means = {"mean": u, "spread": (u - v).square(), "share of equal pairs": (x == y).double()}
         slack = {
             "mean": u.abs().mean(),

@@ -231,7 +231,11 @@ def contiguous(launch: Launch) -> Any:
 
 def in_dtype(launch: Launch, dtype: torch.dtype) -> Any:
     """The same kernel at a higher precision."""
-    result = launch.again(lambda t: t.to(dtype) if t.is_floating_point() else t)
+    result = launch.again(
+        lambda t: (
+            t.to(dtype) if t.is_floating_point() and 1 < t.element_size() < dtype.itemsize else t
+        )
+    )
     return launch.finish(result, relay=False)  # The kernel has chosen the strides itself.
 
 
@@ -274,7 +278,8 @@ def on_cpu(launch: Launch) -> Any:
     """The same kernel on the host."""
 
     def fetched(tensor: Tensor) -> Tensor:
-        return _widened(tensor.clone(memory_format=torch.contiguous_format).cpu())
+        host = tensor.clone(memory_format=torch.contiguous_format).cpu()
+        return host if launch.name == "nextafter" else _widened(host)
 
     return launch.finish(launch.again(fetched))
 
@@ -373,7 +378,7 @@ def _hook_function(path: str) -> None:
 @functools.cache
 def _hook_packet(name: str) -> None:
     packet = getattr(torch.ops.aten, name, None)
-    for overload in packet.overloads() if packet else ():
+    for overload in getattr(packet, "overloads", tuple)():
         op = getattr(packet, overload)
         takes_tensor = op._schema.arguments and "Tensor" in str(op._schema.arguments[0].type)
         if takes_tensor and torch._C._dispatch_has_kernel(op.name()):
