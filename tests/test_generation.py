@@ -151,7 +151,7 @@ def sized(strategy, budget, count):
     [
         ("streamed_weights", lambda s: s["tokens"] >= 1024 and s["features"] >= 3840 and s["layer0_features"] >= 11520),
         ("softmax", lambda s: s["width"] == 4096 and math.prod(s.values()) >= 24 * 512 * 4096),
-        ("scaled_dot_product_attention", lambda s: s["heads"] >= 24 and min(s["queries"], s.get("keys", s["queries"])) >= 4096),
+        ("scaled_dot_product_attention", lambda s: s["heads"] >= 24 and min(s["queries"], s.get("keys", 4096)) >= 4096),
         ("chunked_attention", lambda s: s["heads"] >= 24 and s["queries"] >= 512),
         ("written_out_attention", lambda s: s["head_size"] == 160 and s["queries"] >= 1024),
         ("feed_forward", lambda s: s["width"] == 3840 and s["rows"] >= 1024),

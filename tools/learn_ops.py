@@ -275,6 +275,9 @@ def lesson_from(call: RecordedCall) -> Lesson:
             step = replace(step, written=True)
         reads_storage = "as_strided" in call.op or call.op == "torch.view_as_complex"
         program = edits.with_step(program, replace(step, fixed_layout=reads_storage))
+    if call.op == "F.bilinear":  # It launches several kernels for each output feature.
+        outputs = str(program.inputs()[2].shape[0])
+        program = replace(program, limits=program.limits | {outputs: (1, 256)})
     # A matrix norm has no one gradient where singular values meet, or are zero.
     orders = {"nuc", *(2, -2) * ("linalg" in call.op)} if call.op.endswith("norm") else set()
     has_kinks = bool(orders & {*call.args[1:2], call.kwargs.get("ord"), call.kwargs.get("p")})

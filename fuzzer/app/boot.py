@@ -1,4 +1,4 @@
-"""Runs as `sitecustomize` in the traced script's Python, and starts recording once torch loads.
+"""Runs as `sitecustomize` in a script's Python, and loads workarounds and our watcher after torch.
 
 It must not import torch itself: scripts set GPU variables first.
 """
@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -25,25 +26,30 @@ class _AfterTorch:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_record(module: ModuleType) -> None:
+            def execute_and_start(module: ModuleType) -> None:
                 sys.meta_path.remove(self)
                 execute(module)
-                _record()
+                _start()
 
-            spec.loader.exec_module = execute_and_record  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_start  # type: ignore[method-assign]
         return spec
 
 
-def _record() -> None:
-    try:
-        from fuzzer.app.recorder import start
-    except ImportError as error:
-        print(
-            f"fuzzer: cannot trace; install it in the script's own Python ({error})",
-            file=sys.stderr,
-        )
-    else:
-        start(os.environ["FUZZER_TRACE"], bool(os.environ.get("FUZZER_TRACE_SYNC")), _HERE)
+def _start() -> None:
+    if path := os.environ.get("FUZZER_WORKAROUNDS"):
+        spec = importlib.util.spec_from_file_location("workarounds", path)
+        assert spec and spec.loader
+        if "workarounds" not in sys.modules:  # Or it is the one that is importing torch.
+            spec.loader.exec_module(
+                sys.modules.setdefault("workarounds", importlib.util.module_from_spec(spec))
+            )
+    if name := os.environ.get("FUZZER_INSIDE"):
+        try:
+            inside = importlib.import_module(f"fuzzer.app.{name}")
+        except ImportError as error:
+            print(f"fuzzer: install it in the script's own Python ({error})", file=sys.stderr)
+        else:
+            inside.start(Path(_HERE))
 
 
 if __name__ == "sitecustomize":

@@ -3,7 +3,6 @@
 import itertools
 import os
 import sys
-import sysconfig
 import threading
 from pathlib import Path
 from types import FrameType
@@ -13,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fuzzer.app import inside
 from fuzzer.app.trace import RAISED, RETURNED, RUNNING, SYNCHRONIZED, Context, Line, Result, Writer
 from fuzzer.backends.switches import recordable
 from fuzzer.generate.capture import capture, cast_target, op_name
+from fuzzer.ops.table import OPS
 from fuzzer.program.recorded import RecordedCall
 from fuzzer.worker.flags import read_flags
 
@@ -29,22 +30,13 @@ _IGNORED = frozenset(
     transpose permute unsqueeze squeeze expand expand_as t split chunk unbind narrow select""".split()
 )
 _BACKWARD = ("backward", "grad")
-_LIBRARIES = tuple(
-    {sysconfig.get_path(k) for k in ("stdlib", "purelib", "platlib")}
-    | {str(Path(__file__).parent), "<"}
-)
 
 
-def start(path: str, sync_all: bool, claims: str) -> None:
-    recorder = _Recorder(Path(path), sync_all, Path(claims))
-    _Mode(recorder).__enter__()
-    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-
-    def bootstrap_recording(thread: threading.Thread) -> None:  # Modes don't reach new threads.
-        with _Mode(recorder):
-            bootstrap(thread)
-
-    threading.Thread._bootstrap_inner = bootstrap_recording  # type: ignore[attr-defined]
+def start(folder: Path) -> None:
+    recorder = _Recorder(
+        Path(os.environ["FUZZER_TRACE"]), bool(os.environ.get("FUZZER_TRACE_SYNC")), folder
+    )
+    inside.in_every_thread(lambda: _Mode(recorder))
 
 
 class _Mode(TorchFunctionMode):
@@ -54,44 +46,31 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "_")
-        if name in _IGNORED or name.startswith("is_") or (name[0] == "_" and name[-1] != "_"):
+        is_private = name[0] == "_" and name[-1] != "_" and op_name(func) not in OPS
+        if name in _IGNORED or name.startswith("is_") or is_private:
             return func(*args, **(kwargs or {}))
         return self._recorder.call(func, args, kwargs or {})
 
 
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        strides = value.stride() if value.layout == torch.strided and not value.is_nested else None
-        return (strides and value.shape), strides, value.dtype, value.device, value.requires_grad
-    if isinstance(value, list | tuple):
-        return tuple(map(_signature, value))
-    if isinstance(value, float):  # A learning rate or a timestep would make every call new.
-        return float
-    return (
-        value if isinstance(value, int | str | torch.dtype | torch.device | None) else type(value)
-    )
-
-
 class _Recorder:
     def __init__(self, path: Path, sync_all: bool, claims: Path) -> None:
-        self._path, self._sync_all, self._claims = path, sync_all, claims
+        self._path, self._sync_all, self._claim = path, sync_all, inside.Claim(claims, self._open)
         self._writer: Writer | None = None
-        self._owner: int | None = None
         self._calls: dict[Any, int | None] = {}  # None: not worth recording.
-        self._lines: dict[tuple[Any, int], int] = {}
+        self._lines: dict[str, int] = {}
         self._numbers, self._indices = itertools.count(1), itertools.count()
         self._context = Context({}, {})
         self._accelerator: Any = None
         self._lock = threading.Lock()
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._claim():
+        if not self._claim.holds():
             return function(*args, **kwargs)
         key = (
             function,
-            _signature(args),
+            inside.signature(args),
             tuple(kwargs),
-            _signature([*kwargs.values()]),
+            inside.signature([*kwargs.values()]),
             torch.is_grad_enabled(),
         )
         with self._lock:
@@ -117,17 +96,8 @@ class _Recorder:
                 self._writer.append(_result(index, function, args, result))
         return result
 
-    def _claim(self) -> bool:
-        """The first process to compute is traced, and not its launcher or its data loaders."""
-        if self._owner is None:
-            with self._lock:
-                try:
-                    if self._owner is None:
-                        (self._claims / "claimed").touch(exist_ok=False)
-                        self._writer, self._owner = Writer(self._path), os.getpid()
-                except OSError:
-                    self._owner = 0
-        return self._owner == os.getpid()
+    def _open(self) -> None:
+        self._writer = Writer(self._path)
 
     def _write_new(self, function: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
         assert self._writer
@@ -169,21 +139,17 @@ class _Recorder:
         return next(self._indices)
 
     def _line(self, frame: FrameType) -> int:
-        """The innermost line that is the user's own."""
-        own: FrameType | None = frame
-        while own and own.f_code.co_filename.startswith(_LIBRARIES):
-            own = own.f_back
-        code, number = (own or frame).f_code, (own or frame).f_lineno
-        if (code, number) not in self._lines and self._writer:
-            self._writer.append(Line(f"{os.path.basename(code.co_filename)}:{number}"))
-            self._lines[code, number] = len(self._lines)
-        return self._lines[code, number]
+        if (line := inside.users_line(frame)) not in self._lines and self._writer:
+            self._writer.append(Line(line))
+            self._lines[line] = len(self._lines)
+        return self._lines[line]
 
 
 def _result(index: int, function: Any, args: Any, result: Any) -> Result:
     first = result[0] if isinstance(result, list | tuple) and result else result
     if not isinstance(first, Tensor) or first.is_nested:
-        return Result(index, None, is_view=op_name(function) != "Tensor.__setitem__")
+        name = op_name(function)  # Optimizers and assignments compute, but return nothing.
+        return Result(index, None, is_view=not name.endswith("_") and name not in OPS)
     source = args[0] if args and isinstance(args[0], Tensor) else None
     in_place = op_name(function).endswith("_") and not op_name(function).endswith("__")
     shares = source is not None and _shares_storage(first, source)

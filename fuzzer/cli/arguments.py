@@ -117,6 +117,39 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _fix_flags(parser: argparse.ArgumentParser) -> None:
+    _corpus_flags(parser)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("workarounds.py"),
+        metavar="FILE",
+        help="(workarounds.py)",
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="run it once, change nothing, and exit 1 if a call is wrong",
+    )
+    parser.add_argument(
+        "--passes", type=int, default=6, metavar="N", help="run it at most so often (6)"
+    )
+    parser.add_argument("--time-limit", metavar="TIME", help="end each pass after so long")
+    parser.add_argument(
+        "--calls", type=int, metavar="N", help="end each pass after so many kernels"
+    )
+    parser.add_argument(
+        "--setup", metavar="FILE", help="Python that our workers need to open the device"
+    )
+    parser.add_argument(
+        "--patience", metavar="TIME", help="how long one call may take before it is a hang (3m)"
+    )
+    parser.add_argument(
+        "--triage-budget", metavar="TIME", help="for each stage of each finding (30s)"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the command, after --")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fuzzer", description="Finds what is broken in a PyTorch GPU stack.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -130,7 +163,25 @@ def make_parser() -> argparse.ArgumentParser:
             added.add_argument("--json", action="store_true", help="print JSON")
         return added
 
-    _run_flags(command("run", "fuzz a device, and keep what breaks"))
+    _fix_flags(command("fix", "make a script run right: fuzzer fix -- python app.py"))
+    apply = command("apply", "run a command with the workarounds, without editing it")
+    apply.add_argument(
+        "--workarounds",
+        type=Path,
+        default=Path("workarounds.py"),
+        metavar="FILE",
+        help="(workarounds.py)",
+    )
+    apply.add_argument("command", nargs=argparse.REMAINDER, help="the command, after --")
+    _run_flags(run := command("run", "fuzz a device, and keep what breaks"))
+    run.add_argument(
+        "--junit", type=Path, metavar="FILE", help="also write the result as JUnit XML"
+    )
+    compare = command(
+        "compare", "say what changed between two corpora; exit 1 if a fault is new", json=True
+    )
+    for name in "old", "new":
+        compare.add_argument(name, type=Path, metavar=name.upper(), help="a corpus")
     _corpus_flags(command("list", "list the findings", "list_findings", json=True))
     show = command("show", "print one finding's report", json=True)
     show.add_argument("finding", help="its folder, its id, or the start of its id")

@@ -13,11 +13,14 @@ import structlog
 from fuzzer import platforms
 from fuzzer.app.model import TracedModel
 from fuzzer.cli import complain, logs, printable, report, summary
-from fuzzer.cli.common import settings_from
+from fuzzer.cli.common import settings_from, write_output
+from fuzzer.corpus.finding import Finding
 from fuzzer.errors import UsageError
+from fuzzer.files import check_replaceable
 from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
 from fuzzer.ops.table import OPS
+from fuzzer.render import junit
 from fuzzer.service.notify import Notifier
 from fuzzer.settings import Settings
 from fuzzer.supervisor.findings import Findings
@@ -30,6 +33,8 @@ _LOG_SECONDS = 300
 def main(options: argparse.Namespace) -> int:
     settings = settings_from(options)
     plan = _plan(settings)
+    if options.junit:
+        check_replaceable(options.junit, junit.MARK, "a result of the fuzzer's")
     logs.configure()
     # Looking for cycles among programs, which have none, would take a fifth of the time.
     gc.set_threshold(50_000)
@@ -51,7 +56,14 @@ def main(options: argparse.Namespace) -> int:
         except UsageError as error:
             complain(error)
     print(printable("\n".join(summary.lines(run, ending, settings))))
-    return ending.exit_status or int(_should_fail(run.findings, settings))
+    failing = _failing(run.findings, settings)
+    if options.junit:
+        write_output(
+            options.junit, junit.render(run.status, failing, ending.text * bool(ending.exit_status))
+        )
+    return ending.exit_status or int(
+        bool(failing and (settings.baseline or settings.fail_on_finding))
+    )
 
 
 def _plan(settings: Settings) -> Plan:
@@ -99,8 +111,9 @@ def _progress() -> Iterator[Callable[[Run], object]]:
     yield show
 
 
-def _should_fail(findings: Findings, settings: Settings) -> bool:
-    faults = [finding for finding in findings.seen() if not finding.is_apart]
-    if settings.baseline:
-        return any(map(findings.is_news, faults)) or bool(findings.unfinished())
-    return settings.fail_on_finding and bool(faults or findings.unfinished())
+def _failing(findings: Findings, settings: Settings) -> list[Finding]:
+    faults = (finding for finding in findings.seen() if not finding.is_apart)
+    return [
+        *(one for one in faults if not settings.baseline or findings.is_news(one)),
+        *findings.unfinished(),
+    ]

@@ -1,16 +1,11 @@
 """`fuzzer trace`"""
 
 import argparse
-import os
-import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import fuzzer.app
 from fuzzer import platforms
+from fuzzer.app import launching
 from fuzzer.app import trace as file
 from fuzzer.cli import printable
 from fuzzer.errors import UsageError
@@ -24,11 +19,7 @@ def main(options: argparse.Namespace) -> int:
         trace = file.read(options.show)
         print(printable("\n".join([*map(_describe, trace.recent), *_suspect(trace)])))
         return 0
-    command, output = options.command[options.command[:1] == ["--"] :], options.output
-    if not command:
-        raise UsageError("give the command to trace, as in `fuzzer trace -- python app.py`")
-    if not shutil.which(command[0]):
-        raise UsageError(f"cannot run {command[0]!r}; start the command with python")
+    command, output = launching.command_in(options.command, "trace"), options.output
     if output.is_dir():
         raise UsageError(f"{output} is a folder; choose another --output")
     # An earlier trace stays until there is another.
@@ -54,27 +45,17 @@ def main(options: argparse.Namespace) -> int:
         draft.replace(output)
         lines.append(f"Next: fuzzer run --from {output}")
     print(printable("\n".join(f"fuzzer: {line}" for line in lines)), file=sys.stderr)
-    return 128 - code if code < 0 else code
+    return launching.exit_status(code)
 
 
 def _run(command: list[str], output: Path, sync_all: bool) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(
-            Path(fuzzer.app.__file__).with_name("boot.py"), Path(folder, "sitecustomize.py")
-        )
-        path = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
-        ours = {
-            "PYTHONPATH": path,
-            "FUZZER_TRACE": str(output.absolute()),
-            "FUZZER_TRACE_SYNC": "1" * sync_all,
-        }
-        with subprocess.Popen(command, env=os.environ | ours) as script:
-            # The terminal sends Ctrl-C to the script too. A second one ends a script that hangs.
-            signal.signal(
-                signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, lambda *_: script.kill())
-            )
-            signal.signal(signal.SIGTERM, lambda *_: script.terminate())
-            return script.wait()
+    ours = {
+        "FUZZER_INSIDE": "recorder",
+        "FUZZER_TRACE": str(output.absolute()),
+        "FUZZER_TRACE_SYNC": "1" * sync_all,
+    }
+    with launching.boot_folder() as folder, launching.launch(command, folder, ours) as script:
+        return launching.wait_for(script)
 
 
 def _describe(recent: file.Recent) -> str:

@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
     _refuse_to_lose_routes(output, verified)
     routes = workarounds.routes_of(verified.kept)
     unavoided = [f"{one.id}: {one.headline} ({why})" for one, why in verified.unavoided]
-    write_output(output, workarounds.render(routes, unavoided))
+    write_output(output, workarounds.render(routes, unavoided, verified.versions))
     total = len(routes) + len(unavoided)
     lines = [f"Wrote {output}. It avoids {len(routes)} of {total} faults; import it before torch."]
     lines += [

@@ -83,6 +83,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     script: ScriptResult = ""
     imports: str = ""  # The lines of repro.py that import a user's own kernel.
     kernel_log: str = ""
+    source: str = ""  # The line of the user's script at which it struck.
 
     @property
     def key(self) -> Key:
@@ -92,6 +93,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     def is_apart(self) -> bool:
         """It is no fault of this stack, so it fails no CI."""
         return self.imprecise or self.upstream
+
+    @property
+    def is_fault(self) -> bool:
+        return (self.status == "confirmed" or self.reproduced) and not self.is_apart
 
     @property
     def headline(self) -> str:

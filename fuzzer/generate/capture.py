@@ -100,9 +100,14 @@ def capture(function: Any, args: Any, kwargs: dict[str, Any], mixed_devices: boo
 
 
 def recorded(
-    op: str, args: Any, kwargs: dict[str, Any], mixed_devices: bool = False
+    op: str,
+    args: Any,
+    kwargs: dict[str, Any],
+    mixed_devices: bool = False,
+    tensors: list[Tensor] | None = None,
 ) -> RecordedCall:
-    tensors: list[Tensor] = []
+    """`tensors` is filled with the operands, in their order."""
+    tensors = [] if tensors is None else tensors
 
     def encode(value: Any, nested: bool = False) -> Any:
         if isinstance(value, Tensor):
@@ -131,7 +136,9 @@ def recorded(
             raise _Uncovered("the op is not one that programs can run")
         args, kwargs = _normalized(op, list(args), dict(kwargs))
         call = RecordedCall(op, tuple(map(encode, args)), {k: encode(v) for k, v in kwargs.items()})
-        operands = [_operand(tensor, tensors, mixed_devices) for tensor in tensors]
+        least = 1 if op.endswith("backward") else 8  # Elsewhere a small number is an axis.
+        counts = [n for n in (*call.args, *call.kwargs.values()) if type(n) is int and n >= least]
+        operands = [_operand(tensor, tensors, counts, mixed_devices) for tensor in tensors]
         for place, values in OPS[op].domains.items():
             for ref in forms.refs_in(call.args[place : place + 1]):
                 operands[int(ref.name[1:])] = replace(operands[int(ref.name[1:])], values=values)
@@ -162,7 +169,7 @@ def cast_target(
 
 
 def _normalized(op: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if op == "Tensor.to":
+    if op == "Tensor.to" or op.startswith("aten."):
         return args, kwargs
     if op == "F.scaled_dot_product_attention":
         args, kwargs = args[:3], dict(zip(_ATTENTION, args[3:])) | kwargs
@@ -229,7 +236,9 @@ def _autocast(tensors: list[Tensor]) -> str | None:
     )
 
 
-def _operand(tensor: Tensor, tensors: list[Tensor], mixed_devices: bool) -> Operand:
+def _operand(
+    tensor: Tensor, tensors: list[Tensor], counts: list[int], mixed_devices: bool
+) -> Operand:
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         raise _Uncovered("it takes a tensor that is not dense")
     dtype = _type_name(tensor.dtype)
@@ -237,7 +246,9 @@ def _operand(tensor: Tensor, tensors: list[Tensor], mixed_devices: bool) -> Oper
         tuple(tensor.shape),
         tensor.stride(),
         dtype,
-        _values(tensor, [n for other in tensors if other is not tensor for n in other.shape]),
+        _values(
+            tensor, [n for other in tensors if other is not tensor for n in other.shape] + counts
+        ),
         int(tensor.storage_offset()),
         mixed_devices and tensor.device.type == "cpu",
         tensor.requires_grad and torch.is_grad_enabled(),

@@ -39,10 +39,13 @@ def program_of(call: RecordedCall, result: tuple[int, ...] | None, backward: boo
     called = Call("y", call.op, call.args, call.kwargs, in_place=call.in_place)
     written = forms.written(called)
     lengths = dict.fromkeys(n for one in call.operands for n in reversed(one.shape) if n > 1)
+    lengths |= dict.fromkeys(n for n in result or () if n >= _SMALLEST_TIED and n in call.args)
     spare = (f"size{number}" for number in itertools.count(len(_NAMES) + 1))
     names = dict(zip(lengths, itertools.chain(_NAMES, spare)))
     floats = [one.dtype for one in call.operands if one.dtype in FLOATS]
     dtype: TypeName = next(iter(floats or [one.dtype for one in call.operands]), "float32")
+
+    counts = [n for n in call.args if type(n) is int and (n < _SMALLEST_TIED or n not in names)]
 
     def named(size: int) -> Dim:
         return Size(names[size]) if size in names else size
@@ -57,9 +60,9 @@ def program_of(call: RecordedCall, result: tuple[int, ...] | None, backward: boo
             f"t{place}",
             tuple(map(named, one.shape)),
             None if one.dtype == dtype and floats else one.dtype,
-            replace(_values(_unrepeated(call, one), names), seed=place),
+            replace(_values(_unrepeated(call, one), names, counts), seed=place),
             _layout(one),
-            fixed_values=one.values.kind != "uniform"
+            fixed_values=one.values.kind not in ("uniform", "masked")
             or one.values.low >= 0
             or bool(OPS[call.op].domains),
             written=Ref(f"t{place}") in written or _unrepeated(call, one).kind == "distinct",
@@ -111,12 +114,14 @@ def _unrepeated(call: RecordedCall, operand: Operand) -> Values:
     return Values("distinct", 0, values.high, axis=axis)
 
 
-def _values(values: Values, names: dict[int, str]) -> Values:
-    """An index must stay valid when what it indexes shrinks."""
+def _values(values: Values, names: dict[int, str], counts: Sequence[int]) -> Values:
+    """An index must stay valid when the sizes change. `counts`: arguments that stay as they are."""
     if values.kind == "integers" and isinstance(values.high, int) and values.high in names:
         bound: Dim = Size(names[values.high])
         for size in (size for size in names if size > values.high):
             bound = smaller(bound, Size(names[size]))
+        if most := min((count for count in counts if count >= values.high), default=0):
+            bound = smaller(bound, most)
         return replace(values, low=min(values.low, 0), high=bound)
     return values
 

@@ -246,6 +246,33 @@ for _name, _definition in {
 }.items():
     _add("torch", _name, reach="whole", definition=f"{_definition}_defined")
 _amend("torch.linalg.lstsq", several=True)
+# Kernels that have no public function. Only `fuzzer fix` meets them, in a running script.
+_add(
+    "aten",
+    """gelu_backward silu_backward mish_backward sigmoid_backward tanh_backward threshold_backward elu_backward
+    leaky_relu_backward hardtanh_backward hardswish_backward hardsigmoid_backward softplus_backward elu""",
+    pointwise=True,
+)
+_add(
+    "aten",
+    """convolution _log_softmax_backward_data embedding_dense_backward nll_loss_backward mse_loss_backward
+    mse_loss avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward
+    upsample_bilinear2d upsample_bilinear2d_backward linalg_vector_norm""",
+    reach="whole",
+)
+_add(
+    "aten",
+    "convolution_backward native_layer_norm_backward nll_loss_forward",
+    reach="whole",
+    several=True,
+)
+_add(
+    "aten",
+    """embedding index select_backward slice_backward reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d""",
+    reach="scatter",
+    exact=True,
+)
 # A rounded quotient may cross a whole number, so their strategies give them whole operands.
 _amend("torch.floor_divide", exact=True)
 _amend("torch.arange", formula="arange")

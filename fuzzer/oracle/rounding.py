@@ -39,6 +39,7 @@ _THROUGH_ONE = re.compile(
     "logcumsumexp|logaddexp2?|log_sigmoid_forward|softplus|c?elu|binary_cross_entropy"
     "|special_(.*polynomial.*|airy_ai|(spherical_)?bessel.*)"
 )
+_CANCELS_INSIDE = re.compile("(.*loss|gelu|silu|mish)_backward")
 _WHOLE = ("logcumsumexp", "arange", "celu")  # Wrappers that are better judged as one kernel.
 # These scale an exponential down, which may overflow first.
 _REACHES = {"sinh": 0.49, "cosh": 0.49, "i0": 0.03, "i1": 0.03}
@@ -107,7 +108,10 @@ class Rounding(Interceptor):
                 return model()
         if sums.is_sum(name):
             return self._sum(name, func, args, kwargs)
-        if kernels.is_wrapper(func, "cpu") and not func._schema.is_mutable and name not in _WHOLE:
+        is_wrapper = (
+            kernels.wrapper_key(func, "cpu") == torch._C.DispatchKey.CompositeExplicitAutograd
+        )
+        if is_wrapper and name not in _WHOLE:
             with contextlib.suppress(RuntimeError, TypeError), self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if name == "trilinear":
@@ -318,7 +322,7 @@ def _decomposition(name: str, func: Any) -> Any:
     is_known = _ARITHMETIC.fullmatch(name) or _FUNCTIONS.fullmatch(name) or name in _WHOLE
     if is_known or func._schema.is_mutable or "fft" in name:
         return None
-    if _is_pointwise(name, func) and not name.endswith("loss_backward"):
+    if _is_pointwise(name, func) and not _CANCELS_INSIDE.fullmatch(name):
         return None
     return torch._decomp.decomposition_table.get(func)
 

@@ -93,6 +93,7 @@ def facts(finding: Finding) -> dict[str, str]:
     others = sorted({short_name(op) for op in finding.ops} - {short_name(failure.op)})
     found = {
         "Where": f"{place}{subject(failure)}, in the {failure.phase} phase",
+        "In your script": finding.source,
         "Kernel": finding.site.kernel.name if finding.site else "",
         "Case": ", ".join(filter(None, (case.program.dtype, sizes))) if names else "",
         "Wrong elements": where_wrong(mismatch) if mismatch and mismatch.kind == "values" else "",

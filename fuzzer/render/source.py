@@ -15,6 +15,7 @@ _REROUTING = (
     "runtime/features.py",
     "runtime/kernels.py",
     "runtime/rerouting.py",
+    "runtime/versions.py",
 )
 
 

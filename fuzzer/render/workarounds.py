@@ -4,7 +4,7 @@ import ast
 import re
 import textwrap
 import tokenize
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fuzzer.corpus.finding import Finding
@@ -30,7 +30,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import operator
 import os
+import platform
 import sys
 import threading
 import warnings
@@ -66,8 +68,12 @@ def route_of(finding: Finding, workaround: Workaround) -> Route:
     return Route(finding.id, finding.headline, finding.case.stack.type, rule, workaround)
 
 
-def render(routes: tuple[Route, ...], unavoided: Sequence[str] = ()) -> str:
-    code = "\n\n".join(map(_route, routes))
+def render(
+    routes: tuple[Route, ...], unavoided: Sequence[str] = (), versions: Mapping[str, str] = {}
+) -> str:
+    """`versions`: of the stack on which they were verified."""
+    check = [f"warn_if_changed({dict(versions)!r})"] * bool(versions)
+    code = "\n\n".join([*check, *map(_route, routes)])
     notes = ["# NOT AVOIDED", *(_comment(line) for line in unavoided)] if unavoided else []
     header = _HEADER.format(switches=switches_of(routes))
     parts = [header, *definitions_for(code), f"# ROUTES\n\n{code}", "\n".join(notes)]

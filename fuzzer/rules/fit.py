@@ -81,7 +81,7 @@ class _Fitter:
     def __init__(self, points: Sequence[Point], ignored: Collection[str], trust: float) -> None:
         self._columns, self._trust = columns_of(points, ignored), trust
         self._failing = sum(point.failed << bit for bit, point in enumerate(points))
-        self._all = 2 ** len(points) - 1
+        self._all = (1 << len(points)) - 1
         self._passing = self._all & ~self._failing
 
     def fit(self, most_clauses: int) -> Fit:
@@ -111,10 +111,13 @@ class _Fitter:
                 break
             parts, left = [*parts, part], left & ~part
             choices = [self._around(one)[0] for one in (*parts, left)]
-            for place in range(len(choices)):  # Each need only cover what the others don't.
+            # Each need only cover what the others don't.
+            for place in reversed(range(len(choices))):
                 others = _union(self._holds(one) for n, one in enumerate(choices) if n != place)
                 if own := self._failing & ~others:
                     choices[place] = self._around(own)[0]
+                else:
+                    del choices[place]
             best = min(best, choices, key=self._bits)
         return best
 

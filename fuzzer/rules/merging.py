@@ -28,8 +28,12 @@ def _is_twin(known: Finding, new: Finding) -> bool:
     return is_equal or same_fault(known, new)
 
 
+def op_name_for(kernel: str) -> str:
+    return _USUAL_NAMES.get(kernel, kernel)
+
+
 def _is_named_for(op: str, site: Site) -> bool:
-    return _USUAL_NAMES.get(site.kernel.name, site.kernel.name) == short_name(op)
+    return op_name_for(site.kernel.name) == short_name(op)
 
 
 def plainness(finding: Finding) -> int:

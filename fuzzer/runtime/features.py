@@ -29,6 +29,7 @@ def features_of(named: dict[str, Any], fetch: Fetch | None = None) -> Features:
             tensors = [item for item in arg if isinstance(item, Tensor)]
             features[f"{name}.count"] = len(tensors)
             features[f"{name}.total"] = sum(tensor.numel() for tensor in tensors)
+            features[f"{name}.largest"] = max(tensor.numel() for tensor in tensors)
             found = _tensor_features(tensors[0], dims, fetch)
             for layout in map(_layout, tensors[1:]):  # One odd tensor makes the list odd.
                 found |= {key: True for key, present in layout.items() if present}
@@ -59,8 +60,11 @@ def result_size(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
             return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
         return torch.device("meta") if isinstance(arg, torch.device) else arg
 
-    if op in torch._decomp.decomposition_table:  # Its meta kernel would import the compiler.
-        return None
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), "CompositeImplicitAutograd"
+    )
+    if is_composite or op in torch._decomp.decomposition_table:
+        return None  # Its meta kernel would import the compiler, in each new worker.
     try:
         return int(tree_flatten(op(*tree_map(meta, args), **tree_map(meta, kwargs)))[0][0].numel())
     except Exception:  # There is no meta kernel, or the result depends on values.

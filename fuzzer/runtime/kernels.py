@@ -36,15 +36,19 @@ def launches_kernel(func: Any) -> bool:
 
 
 @functools.cache
-def is_wrapper(func: Any, device_type: str) -> bool:
-    """Whether the op only calls others on this device, as `embedding` calls `index_select`."""
+def wrapper_key(func: Any, device_type: str) -> Any:
+    """If the op only calls others on this device, as `embedding` calls `index_select`: where that code is."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
-    return (
-        has_kernel("CompositeExplicitAutograd")
+    key = "CompositeExplicitAutograd"
+    if not has_kernel(key) and not has_kernel("CPU"):
+        key += "NonFunctional"
+    is_wrapper = (
+        has_kernel(key)
         and not has_kernel(_DISPATCH_KEYS.get(device_type, "PrivateUse1"))
         and not func._schema.is_mutable
         and not any(word in func.name() for word in _OPAQUE)
     )
+    return getattr(torch._C.DispatchKey, key) if is_wrapper else None
 
 
 def identify(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:

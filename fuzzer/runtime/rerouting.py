@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,6 +30,7 @@ When = list[Callable[[Callable[[str], Any]], bool]] | None  # Any of them. None:
 _LIBRARIES: list[Any] = []
 _ROUTES: dict[str, list[tuple[str, When, Callable[..., Any], bool]]] = {}
 _PROMISES: dict[Any, list[Any] | None] = {}
+_UNROUTED: set[Any] = set()  # Calls that are known to be outside every rule.
 _MOST_PROMISES = 4096
 _UNDER_WAY = threading.local()
 
@@ -239,6 +241,10 @@ def in_dtype(launch: Launch, dtype: torch.dtype) -> Any:
     return launch.finish(result, relay=False)  # The kernel has chosen the strides itself.
 
 
+def _dense(matrix: Tensor) -> Tensor:
+    return matrix if matrix.mT.is_contiguous() else matrix.contiguous()
+
+
 def in_halves(launch: Launch, axis: str) -> Any:
     """A matrix product in two parts. Each part is halved again until it is outside the rule."""
     a = launch.named
@@ -249,13 +255,11 @@ def in_halves(launch: Launch, axis: str) -> Any:
     with _reentrant():
         if axis == "inner":
             pairs = zip(_widened(left).tensor_split(2, -1), _widened(right).tensor_split(2, -2))
-            result = torch.add(
-                *(first.contiguous() @ second.contiguous() for first, second in pairs)
-            )
+            result = torch.add(*(_dense(first) @ _dense(second) for first, second in pairs))
         elif axis == "rows":
-            result = torch.cat([part.contiguous() @ right for part in left.tensor_split(2, -2)], -2)
+            result = torch.cat([_dense(part) @ right for part in left.tensor_split(2, -2)], -2)
         else:
-            result = torch.cat([left @ part.contiguous() for part in right.tensor_split(2, -1)], -1)
+            result = torch.cat([left @ _dense(part) for part in right.tensor_split(2, -1)], -1)
     if "bias" in a:
         result = _widened(result) * a["alpha"]
         result = result + _widened(a["bias"]) * a["beta"] if a["beta"] else result
@@ -299,7 +303,10 @@ def _applies(when: Any, launch: Launch, reads_values: bool) -> bool:
     return False
 
 
-def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
+def _routed(
+    launch: Launch, original: Callable[..., Any], on_missing: Callable[[], object] = bool
+) -> Any:
+    """`on_missing` hears that no such call is ever rerouted, whatever its values."""
     under_way = _UNDER_WAY.__dict__.setdefault("routes", [])
     target = launch.kwargs.get("device")
     devices = {t.device.type for t in launch.tensors} | {getattr(target, "type", None)}
@@ -315,6 +322,8 @@ def _routed(launch: Launch, original: Callable[..., Any]) -> Any:
                     return workaround(launch)
         finally:
             under_way.pop()
+    if not under_way and not any(reads_values for *_, reads_values in _ROUTES.get(launch.name, ())):
+        on_missing()
     return original(*launch.args, **launch.kwargs)
 
 
@@ -329,11 +338,20 @@ def _rewrapped(arg: Any, args: Any) -> Any:
     return torch.scalar_tensor(arg, dtype=own)
 
 
+def _shape_of(arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        is_dense = arg.layout is torch.strided
+        return is_dense and (arg.shape, arg.stride(), arg.storage_offset(), arg.dtype, arg.is_cpu)
+    return tuple(map(_shape_of, arg)) if isinstance(arg, list | tuple) else arg
+
+
 def _hook_kernel(op: Any) -> None:
     """BackendSelect lies below autograd and above every device, in every thread."""
     takes_tensor = [str(parameter.type) == "Tensor" for parameter in op._schema.arguments]
     cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    redispatch = op.redispatch
 
     def original(*args: Any, **kwargs: Any) -> Any:
         tensors = _tensors_in((args, kwargs))
@@ -342,16 +360,23 @@ def _hook_kernel(op: Any) -> None:
         keys = functools.reduce(lambda a, b: a | b, map(torch._C._dispatch_keys, tensors), cpu)
         return op.redispatch(keys & below, *args, **kwargs)
 
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(
+    def hook(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        call = (op, *map(_shape_of, args), *kwargs, *map(_shape_of, kwargs.values()))
+        if call in _UNROUTED:
+            return redispatch(keys & below, *args, **kwargs)
+        given = tuple(
             _rewrapped(arg, args) if wanted else arg for arg, wanted in zip(args, takes_tensor)
         )
-        return _routed(Launch(op, *identify(op, args, kwargs), args, kwargs), original)
+        is_plain = "device" not in kwargs and all(map(operator.is_, given, args))
+        if len(_UNROUTED) > _MOST_PROMISES:
+            _UNROUTED.clear()
+        launch = Launch(op, *identify(op, given, kwargs), given, kwargs)
+        return _routed(launch, original, lambda: _UNROUTED.update([call] * is_plain))
 
     _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of overriding a kernel.
-        library.impl(op, hook, "BackendSelect")
+        library.impl(op, hook, "BackendSelect", with_keyset=True)
 
 
 def _hook_function(path: str) -> None:
@@ -403,4 +428,5 @@ def reroute(
             _hook_packet(spelling)
     elif kernel not in _ROUTES:
         _hook_function(kernel)
+    _UNROUTED.clear()
     _ROUTES.setdefault(kernel, []).append((device, when, workaround, reads_values))

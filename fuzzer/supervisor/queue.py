@@ -81,10 +81,11 @@ class Queue:
         budget: Budget,
         left_out: Collection[str] = (),
         stages: Collection[Stage] = tuple(Stage),
+        retests: int = 8,
     ) -> None:
         """`left_out`: the ops whose stored findings are not to be run."""
         self._stack, self._budget, self._left_out = stack, budget, set(left_out)
-        self._wanted = stages
+        self._wanted, self._retests = stages, retests
         self.active: list[Job] = []
         self.is_closing = False  # The run's time is up, so only first answers are sought.
         self._spare_seconds = 0.0
@@ -160,6 +161,7 @@ class Queue:
                 job.is_polish,
                 repeats,
                 _URGENCY[job.stage],
+                self._rounds[job.name],
                 wasted,
                 case.program.cost(),
             )
@@ -205,7 +207,7 @@ class Queue:
         # One that changed nothing would do the same again.
         same = (one for one in self.jobs(findings) if one.can_wait == job.can_wait)
         may_go_on = job.stage in _SPARE or (
-            job.stage == Stage.RETEST and self._rounds[job.name] < 8
+            job.stage == Stage.RETEST and self._rounds[job.name] < self._retests
         )
         if not may_go_on and any(one.name == job.name for one in same):
             self._given_up.add(job.name)

@@ -46,7 +46,7 @@ def triage_on(
 
 def finish(triage: Triage, stages: Collection[Stage]) -> None:
     """Does all that is left of these stages, the most urgent first."""
-    queue = Queue(triage.runner.pool.stack, triage.budget, stages=stages)
+    queue = Queue(triage.runner.pool.stack, triage.budget, stages=stages, retests=1)
     while job := queue.take(triage.owner.findings, None, (), 0):
         triage.do(job)
         queue.finish(job, triage.owner.findings, 0, True, 0)

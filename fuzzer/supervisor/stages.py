@@ -16,7 +16,7 @@ from fuzzer.corpus.finding import Finding, new_finding, now, of_trouble
 from fuzzer.ops.custom import import_lines
 from fuzzer.pool.runner import Runner
 from fuzzer.pool.scripts import run_script
-from fuzzer.program.cases import Case
+from fuzzer.program.cases import Case, Site
 from fuzzer.program.outcomes import Failure
 from fuzzer.program.protocol import Avoid
 from fuzzer.program.rules import CALLS
@@ -30,6 +30,7 @@ from fuzzer.supervisor import transitions
 from fuzzer.supervisor.keeper import Owner
 from fuzzer.supervisor.queue import Job, Stage
 from fuzzer.triage.confirm import Confirmation, NoFault
+from fuzzer.triage.direct import called_directly
 from fuzzer.triage.explain import explain
 from fuzzer.triage.health import Examination
 from fuzzer.triage.locate import locate
@@ -197,24 +198,52 @@ class Triage:
         case = replace(case, failure=replace(case.failure, instead=None))
         self.owner.apply(transitions.reproduced, suspect.key, case)
         self.runner.studied = replace(suspect, case=case)
-        op = case.failure.op
-        relatives = [one for one in self.relatives(op) if one.calls()[0].op == op]
-        shrunk = minimize(lambda: self._trial(case, self._avoid()), relatives)
-        site = None if shrunk.failure.cause else locate(self._trial(shrunk, ()))
-        finding = replace(new_finding("confirmed", shrunk), site=site)
-        if suspect.upstream and cpu_does_the_same(self.runner, shrunk):
-            finding = replace(finding, upstream=True)
+        shrunk, site = self._shrunk(case)
+        upstream = not self.runner.takedowns and cpu_does_the_same(self.runner, shrunk)
+        if site and not upstream and not self.runner.takedowns:
+            if direct := called_directly(self._trial(shrunk, ()), site, self.relatives):
+                plainer, its_site = self._shrunk(direct)
+                if its_site and its_site.is_direct and its_site.kernel.name == site.kernel.name:
+                    shrunk, site = plainer, its_site
+        finding = replace(new_finding("confirmed", shrunk), site=site, upstream=upstream)
+        finding = replace(finding, ops=tuple(dict.fromkeys((*finding.ops, case.failure.op))))
         known = self.owner.findings.by_key.keys()
         after = self.owner.apply(transitions.confirmed, suspect.key, finding)
         if finding.key in after.by_key.keys() - known:
             log.warning("finding", finding=finding.id, what=finding.title)
+
+    def _shrunk(self, case: Case) -> tuple[Case, Site | None]:
+        op = case.failure.op
+        relatives = [one for one in self.relatives(op) if one.calls()[0].op == op]
+        shrunk = minimize(lambda: self._trial(case, self._avoid()), relatives)
+        return shrunk, None if shrunk.failure.cause else locate(self._trial(shrunk, ()))
+
+    def _others_than(self, finding: Finding, twin: Finding | None = None) -> tuple[Avoid, ...]:
+        """What a study steers around. A rule that only outlines a neighbour would hide its edge."""
+        kernel = finding.site and finding.site.kernel.name
+        findings = self.owner.findings
+
+        def is_needed(avoid: Avoid) -> bool:
+            other = findings.confirmed(avoid.finding)
+            if (
+                avoid.rule.kernel == kernel
+                and not avoid.rule.sure
+                and other
+                and not other.takedowns
+            ):
+                return bool(avoid.rule.text and all(avoid.rule.clauses)) and (
+                    avoid.fatal or finding.case.silent
+                )
+            return avoid.fatal or finding.case.silent
+
+        return tuple(filter(is_needed, self._avoid(but=(finding, twin))))
 
     def _explain(self, finding: Finding) -> None:
         assert finding.site
         twin = merging.twin_of(finding, self.owner.findings.all("confirmed"))
         trial = self._trial(
             finding.case,
-            self._avoid(but=(finding, twin)),
+            self._others_than(finding, twin),
             1 if self._job and self._job.thorough else _FIRST_SHARE,
         )
         found = explain(trial, finding.site, self.relatives(finding.case.failure.op))
@@ -230,14 +259,15 @@ class Triage:
 
     def _retest(self, finding: Finding) -> None:
         assert finding.site
-        trial = self._trial(finding.case, self._avoid(but=[finding]), 1 / 2)
+        hangs = finding.case.failure.symptom == "hang"
+        trial = self._trial(finding.case, self._others_than(finding), 1 if hangs else 1 / 4)
         found = explain(
             trial, finding.site, self.relatives(finding.case.failure.op), finding.points
         )
         self.owner.apply(
             transitions.explained,
             finding.key,
-            dataclasses.replace(found, finished=not trial.gave_way),
+            dataclasses.replace(found, finished=found.finished or (hangs and not trial.gave_way)),
         )
         if finding.rule and found.rule.text != finding.rule.text:
             log.info("rule", finding=finding.id, rule=found.rule.text or "none fits")

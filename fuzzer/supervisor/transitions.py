@@ -77,7 +77,7 @@ def recognised(findings: Findings, key: Key, name: str) -> Findings:
 def confirmed(findings: Findings, key: Key, shrunk: Finding) -> Findings:
     """`shrunk` is a new, confirmed finding, which takes the suspect's place."""
     if suspect := findings.by_key.get(key):
-        kept = "count", "first_seen", "takedowns", "stayed_down", "kernel_log", "original"
+        kept = "count", "first_seen", "takedowns", "stayed_down", "kernel_log", "original", "source"
         shrunk = replace(shrunk, **{name: getattr(suspect, name) for name in kept})
     findings, stack = findings.without(key), shrunk.case.stack
     if (home := findings.home_of(shrunk.case)) and home.trouble:  # It began during the shrinking.
@@ -258,6 +258,7 @@ def _counted(finding: Finding, other: Finding) -> Finding:
         count=finding.count + other.count,
         last_seen=max(finding.last_seen, other.last_seen),
         ops=tuple(dict.fromkeys(finding.ops + other.ops)),
+        source=finding.source or other.source,
         takedowns=finding.takedowns + other.takedowns,
         stayed_down=finding.stayed_down or other.stayed_down,
     )

@@ -29,6 +29,7 @@ class Verified:
     unavoided: list[tuple[Finding, str]] = field(default_factory=list)  # Each with why.
     untested: set[str] = field(default_factory=set)  # Of those, the ones whose fault did not show.
     gone: set[str] = field(default_factory=set)
+    versions: dict[str, str] = field(default_factory=dict)
 
 
 def finish_searches(launcher: Launcher, settings: Settings, corpus: Corpus) -> None:
@@ -73,6 +74,7 @@ def verify(
             pool = devices.pool_like(launcher, settings, broken[0].case.stack)
             with contextlib.closing(Runner(pool)) as runner:
                 runner.ready()
+                verified.versions = pool.stack.versions
                 broken = [one for one in broken if _shows(runner, one, verified)]
                 here = [replace(one, case=replace(one.case, stack=pool.stack)) for one in broken]
                 if whole:

@@ -10,6 +10,7 @@ from fuzzer.program import edits
 from fuzzer.program.cases import Case, Rate
 from fuzzer.program.outcomes import BETWEEN_CALLS, SILENT, Failure, Outcome
 from fuzzer.program.protocol import Avoid, Request, Wait
+from fuzzer.program.rules import Rule
 from fuzzer.program.steps import Action, Call, Input, Loop, Program
 from fuzzer.triage.trial import Budget, OnOther, Runs, Spent, careful, wait_for
 
@@ -18,6 +19,7 @@ _REPEATS = 1000
 _RECENT_PROGRAMS = 256  # That may have set off a delayed death.
 _CHEAP = 2**22
 _PAUSE = Action("pause", "pause")
+_NOTHING = Avoid("", Rule("", ()), True, None)
 
 
 class NoFault(Exception):
@@ -57,6 +59,7 @@ class Confirmation:
         crashed = self._failure.symptom == "crash"
         return (
             self._directly(once)
+            or self._unless_it_is_ours(once)
             or self._after_releasing(once)
             or (self._after_a_pause([*history, program], avoid) if crashed else None)
             or self.by_repeating(alone)
@@ -65,6 +68,14 @@ class Confirmation:
             or (self.by_repeating(program) if program != stepwise else None)
             or self._from_history(stepwise, history, avoid)
         )
+
+    def _unless_it_is_ours(self, program: Program) -> Case | None:
+        """Steering is a dispatch mode, under which torch takes other paths, with bugs of their own."""
+        if self._failure.symptom == "error":
+            watched = careful(program, avoid=(_NOTHING,), on_host=True)
+            if self._seen.matches(self._fresh(watched).failure):
+                raise NoFault("torch raises this on the CPU too, but only while it is watched")
+        return None
 
     def _case(self, program: Program, failure: Failure, tries: int = 1) -> Case:
         return Case(program, failure, self._seen.stack, Rate(1, tries))
@@ -84,9 +95,9 @@ class Confirmation:
             failure = self._fresh(careful(program), "long").failure
             if failure is None and self._fresh(careful(program)).failure is None:
                 raise NoFault("slow, but not hung")  # The runner has now learned how slow.
-        return failure and measured(
-            self._runner, self._case(program, failure), self._budget, runs=8
-        )
+        if failure is None:
+            return None
+        return measured(self._runner, self._case(program, failure), self._budget, runs=8)
 
     def by_repeating(
         self, program: Program, tries: int = _REPEATS, seconds: float = _REPEAT_SECONDS

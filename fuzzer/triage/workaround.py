@@ -117,7 +117,7 @@ class Search:
         if self.runner.fits(full) and full.cost() <= max(
             _ORIGINAL_COST, 4 * self.case.program.cost()
         ):
-            if not self._is_mended(full, routes):
+            if not self._is_mended(full, routes, whole):
                 return None
         inside = self._inside(whole)
         passed, started = 0, time.monotonic()
@@ -129,14 +129,19 @@ class Search:
                 and time.monotonic() - started > self.budget.seconds / 30
             ):
                 break
-            if (is_mended := self._is_mended(program, routes)) is False:
+            if (is_mended := self._is_mended(program, routes, whole)) is False:
                 return None
             passed += is_mended == "passed"
         return passed if passed >= _LEAST_FRESH_CASES else None
 
-    def _is_mended(self, program: Program, routes: tuple[Route, ...]) -> Verdict | Literal[False]:
+    def _is_mended(
+        self, program: Program, routes: tuple[Route, ...], whole: bool
+    ) -> Verdict | Literal[False]:
         """A refusal is the workaround's own doing, unless the call is refused without it too."""
-        outcome = self._run(program, routes, avoid=self.avoid)
+        assert self.finding.site
+        covered = self.finding.site.kernel.name if whole else None  # With its other faults.
+        avoid = tuple(one for one in self.avoid if one.rule.kernel != covered)
+        outcome = self._run(program, routes, avoid=avoid)
         if (
             outcome.verdict in ("unsupported", "invalid", "fuzzer error")
             and program.dtype != "float64"

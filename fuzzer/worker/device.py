@@ -13,6 +13,7 @@ from fuzzer.backends.switches import recordable
 from fuzzer.oracle.numerics import Numerics
 from fuzzer.program.stacks import Stack
 from fuzzer.runtime import recipes
+from fuzzer.runtime.versions import stack_versions
 from fuzzer.worker.flags import read_flags
 
 _WIDE_TYPES = (torch.float64, torch.int64)
@@ -77,11 +78,7 @@ class Device:
         return {dtype: other for dtype, other in kept.items() if other != dtype}
 
     def _describe(self) -> Stack:
-        versions = {"torch": str(torch.__version__), "python": platform.python_version()}
-        for runtime in "cuda", "hip", "xpu":
-            if version := getattr(torch.version, runtime, None):
-                versions[runtime] = str(version)
-        versions["system"] = f"{platform.system()} {platform.release()} {platform.machine()}"
+        versions = stack_versions() | {"python": platform.python_version()}
         properties = self._fact("get_device_properties", self.torch)
         if driver := getattr(properties, "driver_version", None):
             versions["driver"] = str(driver)

@@ -145,14 +145,14 @@ class Watch(kernels.Interceptor):
         kwargs = kwargs or {}
         if not kernels.launches_kernel(func):
             return func(*args, **kwargs)
-        if kernels.is_wrapper(func, self._device.type):
+        if (key := kernels.wrapper_key(func, self._device.type)) is not None:
             # Not every inner call survives the trip through Python. A real error recurs below.
             with contextlib.suppress(RuntimeError, TypeError), self:
-                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+                return func._op_dk(key, *args, **kwargs)
         name, named = kernels.identify(func, args, kwargs)
         if self._is_bystander(name):
             with contextlib.suppress(RuntimeError):  # The CPU lacks some kernels.
-                return _on_host(func, args, kwargs, self._device.torch)
+                return on_host(func, args, kwargs, self._device.torch)
             return func(*args, **kwargs)
         # An exception in a backward pass aborts some backends, so the call ends before we raise.
         result = None
@@ -166,7 +166,7 @@ class Watch(kernels.Interceptor):
             self._progress.enter("backward")
             # Any result will do, and the CPU takes float32 where it lacks halves.
             if result is None:
-                result = _on_host(func, args, kwargs, self._device.torch, widen=True)
+                result = on_host(func, args, kwargs, self._device.torch, widen=True)
         return result
 
     def _is_bystander(self, name: str) -> bool:
@@ -181,7 +181,7 @@ def _by_value(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu()
 
 
-def _on_host(
+def on_host(
     func: Any, args: Any, kwargs: dict[str, Any], device: torch.device, widen: bool = False
 ) -> Any:
     """Run one ATen call on contiguous host copies, and put its effects on the device."""
@@ -190,6 +190,8 @@ def _on_host(
     target = kwargs.get("device") or (inputs[0].device if inputs else device)
 
     def fetch(value: Any) -> Any:
+        if widen and isinstance(value, torch.dtype) and value.is_floating_point:
+            return torch.float32
         if not isinstance(value, Tensor):
             return torch.device("cpu") if isinstance(value, torch.device) else value
         host = recipes.move(value, "cpu").clone(memory_format=torch.contiguous_format)
