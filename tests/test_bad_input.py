@@ -37,7 +37,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ("run --only=sofmax", "Did you mean softmax"),
         ("run --only=sum --skip=sum", "no op"),
         ("run --dtype=float8", "float8"),
-        ("run --only=softmax --dtype=int8", "takes int8"),
+        ("run --only=F.gelu --dtype=int8", "takes int8"),
         ("run --env=X", "NAME=VALUE"),
         ("run --workers=0", "workers"),
         ("run --setup=absent.py", "absent.py"),

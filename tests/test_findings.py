@@ -175,7 +175,7 @@ def test_a_finding_records_the_stack_and_not_the_person(lemon):
     assert "os.environ.setdefault('HSA_ENABLE_SDMA', '0')" in script
     assert "# Found with HSA_OVERRIDE_GFX_VERSION=10.1.0" in script
     assert "torch.backends.cudnn.enabled = False" in script
-    assert "<script>" not in (lemon.corpus / "report.html").read_text()
+    assert (lemon.corpus / "report.html").read_text().count("<script>") == 1  # Its own.
     assert "````text" in (folder / "report.md").read_text()
     shown = json.loads(lemon.fuzzer("show", "relu", "--json").stdout)
     assert shown["case"]["stack"]["flags"]["cudnn.enabled"] is False

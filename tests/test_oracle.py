@@ -201,6 +201,12 @@ LEGAL = {
         reduction="none", spoil=lambda got: [got[0] + got[0] * random(50_000, dtype=HALF).sign() * 2**-11],
     ),
     "a count of ties overflows": lambda: verdict("torch.amax", torch.ones(70000, dtype=HALF), dim=0, gradient=t(1.0, HALF)),
+    "a bare gradient kernel adds 1 to erf": lambda: verdict(
+        "aten.gelu_backward", t([1e-4], BFLOAT), t([-6.4], BFLOAT), spoil=lambda got: [got[0] * 0]
+    ),
+    "a running sum overflows and stays so": lambda: verdict(
+        "torch.cumsum", t([60000, 60000, -60000], HALF), 0, spoil=lambda got: [t([60000, INF, INF], HALF)]
+    ),
     "denormals flush": lambda: verdict("torch.exp", t([-95.0]), spoil=lambda got: [got[0] * 0]),
     "split sums in half": lambda: verdict(
         "torch.mm", random(8, 512, dtype=BFLOAT), random(512, 8, dtype=BFLOAT, seed=1),

@@ -281,6 +281,7 @@ def lesson_from(call: RecordedCall) -> Lesson:
     # A matrix norm has no one gradient where singular values meet, or are zero.
     orders = {"nuc", *(2, -2) * ("linalg" in call.op)} if call.op.endswith("norm") else set()
     has_kinks = bool(orders & {*call.args[1:2], call.kwargs.get("ord"), call.kwargs.get("p")})
+    has_kinks |= "quantile" in call.op  # Nor has a quantile among ties.
     return Lesson(program, lesson.backward and "as_strided" not in call.op and not has_kinks)
 
 

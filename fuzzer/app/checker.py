@@ -38,6 +38,7 @@ from fuzzer.worker.watch import on_host
 _MOST_CHECKS = 24  # Of one call.
 _MOST_SITES = 200_000
 _LARGE = 2**16
+_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 _OVERWRITES = ("copy", "fill", "zero")  # What their first operand holds is of no account.
 
 
@@ -54,7 +55,15 @@ class _Mode(kernels.Interceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types or not kernels.launches_kernel(func):  # A tensor subclass has kernels of its own.
             return func(*args, **(kwargs or {}))
+        # Under `inference_mode`, an op such as `linear` arrives before it is split into kernels.
+        if kernels.wrapper_key(func, _device_type(args)) == _IMPLICIT:
+            with self:
+                return func._op_dk(_IMPLICIT, *args, **(kwargs or {}))
         return self._checker.call(func, args, kwargs or {})
+
+
+def _device_type(args: Any) -> str:
+    return next((arg.device.type for arg in args if isinstance(arg, Tensor)), "cpu")
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """`fuzzer report`"""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from fuzzer.cli.common import corpus_from, write_output
 from fuzzer.corpus import status as status_file
+from fuzzer.corpus.finding import Finding
 from fuzzer.corpus.store import Corpus
 from fuzzer.files import check_replaceable
 from fuzzer.render import page
@@ -16,11 +18,15 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def write(corpus: Corpus, output: Path | None = None) -> Path:
+def write(
+    corpus: Corpus, output: Path | None = None, findings: Sequence[Finding] | None = None
+) -> Path:
+    """`findings`: those of a run that is changing the corpus now."""
     damaged: list[str] = []
-    findings = corpus.findings(
-        lambda error: damaged.append(str(error).replace(str(corpus.root), "", 1))
-    )
+    if findings is None:
+        findings = corpus.findings(
+            lambda error: damaged.append(str(error).replace(str(corpus.root), "", 1))
+        )
     output = output or corpus.root / "report.html"
     check_replaceable(output, page.MARK, "a report of the fuzzer's")
     write_output(output, page.render(findings, status_file.read(corpus), damaged))

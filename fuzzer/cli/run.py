@@ -5,6 +5,8 @@ import contextlib
 import gc
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -28,6 +30,7 @@ from fuzzer.supervisor.loop import Plan, Run
 
 log = structlog.get_logger()
 _LOG_SECONDS = 300
+_FIRST_REPORT_SECONDS, _REPORT_SECONDS = 8.0, 60
 
 
 def main(options: argparse.Namespace) -> int:
@@ -43,7 +46,7 @@ def main(options: argparse.Namespace) -> int:
     for number in platforms.stop_signals():
         signal.signal(number, lambda *_: setattr(run, "interrupted", True))
     notifier.send(ready=1, status="starting")
-    with _progress() as show:
+    with _progress() as show, _refreshing_the_report(run):
 
         def on_tick() -> None:
             notifier.send(watchdog=1, status=run.line())
@@ -109,6 +112,28 @@ def _progress() -> Iterator[Callable[[Run], object]]:
             )
 
     yield show
+
+
+@contextlib.contextmanager
+def _refreshing_the_report(run: Run) -> Iterator[None]:
+    """In a thread, as the loop must keep time. A large report is written less often."""
+    done = threading.Event()
+
+    def refresh() -> None:
+        pause = _FIRST_REPORT_SECONDS
+        while not done.wait(pause):
+            started = time.monotonic()
+            if run.keeper:
+                with contextlib.suppress(UsageError, OSError):  # The last write will say why.
+                    report.write(run.corpus, findings=list(run.findings.by_key.values()))
+                pause = max(min(2 * pause, _REPORT_SECONDS), 50 * (time.monotonic() - started))
+
+    (thread := threading.Thread(target=refresh)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def _failing(findings: Findings, settings: Settings) -> list[Finding]:

@@ -1,5 +1,6 @@
 """What comes of running a program."""
 
+import math
 import re
 from typing import Literal
 
@@ -100,6 +101,12 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         if self.mismatch is None:
             return self.phase
         return "not finite" if self.mismatch.got.lstrip("-") in ("nan", "inf") else "finite"
+
+    def extent(self) -> str:
+        """How much of the result is wrong, if that is clear."""
+        if self.mismatch is None or (size := math.prod(self.mismatch.shape)) < 16:
+            return ""
+        return "one" if self.mismatch.wrong == 1 else "most" * (2 * self.mismatch.wrong > size)
 
     def signature(self) -> tuple[object, ...]:
         """All that tells failures apart before triage."""

@@ -114,3 +114,4 @@ class Point(Struct, frozen=True, omit_defaults=True):
     sizes: dict[str, int]
     failed: bool
     look: str = ""  # Of the failure.
+    extent: str = ""

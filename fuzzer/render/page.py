@@ -1,5 +1,7 @@
 """Renders the morning report: one HTML page that needs no network."""
 
+import base64
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import jinja2
 from fuzzer.corpus.finding import Finding
 from fuzzer.corpus.status import Cell, Status
 from fuzzer.program.steps import TypeName, short_name
-from fuzzer.render import advice, markdown, repro
+from fuzzer.render import advice, markdown, repro, verdict
 
 MARK = b"<title>fuzzer: "
 _PLOT_WIDTH = 460
@@ -34,20 +36,29 @@ def render(findings: Sequence[Finding], status: Status | None, damaged: Sequence
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    confirmed = [finding for finding in findings if finding.status == "confirmed"]
+    code = Path(__file__).with_name("page.js").read_text("utf-8")
+    findings = verdict.worst_first(findings)
     coverage = status.tally.coverage if status else {}
     used = {dtype for row in coverage.values() for dtype in row}
     failing = {
         op for op, row in coverage.items() if any("failed" in c.verdicts for c in row.values())
     }
-    live = [finding for finding in confirmed if not finding.fixed_on]
+    live = [finding for finding in findings if not finding.fixed_on]
+    own = [finding for finding in live if not finding.is_apart]
     return environment.get_template("page.html").render(
         status=status,
-        broken=[finding for finding in live if not finding.is_apart],
+        code=code,
+        code_digest=base64.b64encode(hashlib.sha256(code.encode()).digest()).decode(),
+        uses=verdict.USES,
+        verdicts={
+            dtype: [verdict.verdict(findings, status, use, dtype) for use in verdict.USES]
+            for dtype in verdict.DTYPES
+        },
+        broken=[finding for finding in own if finding.is_fault],
         upstream=[finding for finding in live if finding.upstream],
-        imprecise=[finding for finding in live if finding.imprecise],
-        fixed=[finding for finding in confirmed if finding.fixed_on],
-        unsure=[finding for finding in findings if finding.status != "confirmed"],
+        imprecise=[finding for finding in live if finding.imprecise and not finding.upstream],
+        fixed=[finding for finding in findings if finding.fixed_on],
+        unsure=[finding for finding in own if not finding.is_fault],
         damaged=damaged,
         dtypes=[dtype for dtype in get_args(TypeName) if dtype in used],
         ops=sorted(
@@ -91,16 +102,14 @@ def _cell(cell: Cell | None) -> tuple[str, str]:
         counts = (
             f"{_short(verdicts[v])} {v}" for v in ("failed", "avoided", "passed") if v in verdicts
         )
-        return "failed", ", ".join(counts)
+        return "failed", f"wrong: {', '.join(counts)}"
     if imprecise := verdicts.get("imprecise"):
-        return "skipped", f"{_short(imprecise)} imprecise, {_short(passed)} passed"
+        return "skipped", f"imprecise: {_short(imprecise)}, and {_short(passed)} passed"
+    if "cpu fallback" in verdicts:
+        return "skipped", "falls back to the CPU"
     if cell and passed:
-        return "passed", f"{_short(passed)} up to {_short(cell.largest)}"
-    return (
-        ("skipped", max(verdicts, key=lambda v: verdicts[v]))
-        if verdicts
-        else ("untried", "not tried")
-    )
+        return "passed", f"right: {_short(passed)} up to {_short(cell.largest)}"
+    return ("skipped", "unsupported") if "unsupported" in verdicts else ("untried", "not tested")
 
 
 def _plots(finding: Finding) -> list[Plot]:

@@ -151,6 +151,8 @@ class Column:
 
     def _residue_conditions(self, numbers: Sequence[float]) -> Iterator[tuple[Condition, float]]:
         for modulus in (modulus for modulus in _MODULI if modulus < numbers[-1]):
+            if modulus & (modulus - 1) and len(numbers) < 8:  # A few share one by chance.
+                continue
             residues = {int(number) % modulus for number in numbers}
             price = 1.3 if modulus & (modulus - 1) == 0 else 2.2
             if len(residues) == 1:

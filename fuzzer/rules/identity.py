@@ -1,7 +1,8 @@
 """Whether two failures are one fault. It takes evidence, since a wrong merge loses a finding."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fuzzer.corpus.finding import Finding
 from fuzzer.program.cases import Case
@@ -53,7 +54,8 @@ def _overlap(first: Finding, second: Finding) -> bool:
     assert first.rule and second.rule
     if not (first.rule.text and second.rule.text and first.rule.after == second.rule.after):
         return False
-    return are_one(first.rule.conditions, second.rule.conditions, [*first.points, *second.points])
+    pairs = itertools.product(first.rule.clauses, second.rule.clauses)
+    return any(are_one(*pair, [*first.points, *second.points]) for pair in pairs)
 
 
 def _one_rule(first: Finding, second: Finding) -> bool:
@@ -80,12 +82,18 @@ def are_one(first: Clause, second: Clause, points: Sequence[Point]) -> bool:
         for clause in (first, second)
     ]
     own = (inside[0] - inside[1], inside[1] - inside[0])
-    looks = {
-        look for some in own for look, _ in Counter(points[n].look for n in some).most_common(1)
-    }
-    return len(looks) <= 1 and len(inside[0] & inside[1]) >= max(
-        _OVERLAP * min(map(len, inside)), 3
-    )
+    sides = [[points[place] for place in some] for some in own]
+    overlaps = len(inside[0] & inside[1]) >= max(_OVERLAP * min(map(len, inside)), 3)
+    return overlaps and _look_alike(*sides)
+
+
+def _look_alike(first: Sequence[Point], second: Sequence[Point]) -> bool:
+    def commonest(words: Iterable[str]) -> set[str]:
+        return {word for word, _ in Counter(filter(None, words)).most_common(1)}
+
+    looks = commonest(p.look for p in first) | commonest(p.look for p in second)
+    extents = commonest(p.extent for p in first) | commonest(p.extent for p in second)
+    return len(looks) <= 1 and len(extents) <= 1
 
 
 def fit_together(first: Finding, second: Finding, most_clauses: int = 3) -> Fit:

@@ -60,6 +60,7 @@ _MEASURES = {
     "slices": "{0}.numel() / {0}.shape[dim]",
     "count": "len({})",
     "total": "the elements in {}",
+    "largest": "the elements in the largest of {}",
     "max": "{}.max()",
     "min": "{}.min()",
     "magnitude": "{}.abs().max()",
@@ -170,7 +171,7 @@ def _clause(condition: Condition, points: Sequence[Point]) -> str:
         same = all(p.features.get(feature) == _first_dtype(p) for p in points if p.failed)
         return f"{'dtype' if same else owner} is {' or '.join(map(str, values))}"
     if " - " in feature:
-        first, second = (_term(part, points) for part in feature.split(" - "))
+        first, second = _terms(feature.split(" - "), points)
         return f"{first} {_sign(condition)} {second}"
     term = _term(feature, points)
     if condition.modulus:
@@ -201,7 +202,17 @@ def _term(feature: str, points: Sequence[Point]) -> str:
         return " * ".join(named)
     for sign in " * ", " / ":
         if sign in feature:
-            return sign.join(_term(part, points) for part in feature.split(sign))
+            return sign.join(_terms(feature.split(sign), points))
+    return _measure(feature)
+
+
+def _terms(features: Sequence[str], points: Sequence[Point]) -> list[str]:
+    """Two that differ in only a few cases may have got one name."""
+    terms = [_term(feature, points) for feature in features]
+    return terms if len(set(terms)) == len(terms) else list(map(_measure, features))
+
+
+def _measure(feature: str) -> str:
     owner, _, ending = feature.rpartition(".")
     return _MEASURES[ending].format(owner) if ending in _MEASURES else feature
 

@@ -39,12 +39,15 @@ def launches_kernel(func: Any) -> bool:
 def wrapper_key(func: Any, device_type: str) -> Any:
     """If the op only calls others on this device, as `embedding` calls `index_select`: where that code is."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    if has_kernel(_DISPATCH_KEYS.get(device_type, "PrivateUse1")):
+        return None
+    if has_kernel("CompositeImplicitAutograd"):  # Seen only where autograd is skipped.
+        return torch._C.DispatchKey.CompositeImplicitAutograd
     key = "CompositeExplicitAutograd"
     if not has_kernel(key) and not has_kernel("CPU"):
         key += "NonFunctional"
     is_wrapper = (
         has_kernel(key)
-        and not has_kernel(_DISPATCH_KEYS.get(device_type, "PrivateUse1"))
         and not func._schema.is_mutable
         and not any(word in func.name() for word in _OPAQUE)
     )

@@ -22,8 +22,9 @@ from fuzzer.program.protocol import Avoid
 from fuzzer.program.rules import CALLS
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import Program
+from fuzzer.program.workarounds import Route
 from fuzzer.render import repro
-from fuzzer.render.workarounds import routes_of
+from fuzzer.render.workarounds import route_of
 from fuzzer.rules import merging
 from fuzzer.rules.identity import may_explain
 from fuzzer.supervisor import transitions
@@ -240,6 +241,8 @@ class Triage:
 
     def _explain(self, finding: Finding) -> None:
         assert finding.site
+        if not (self._job and self._job.thorough) and self._is_accounted_for(finding):
+            return
         twin = merging.twin_of(finding, self.owner.findings.all("confirmed"))
         trial = self._trial(
             finding.case,
@@ -314,28 +317,33 @@ class Triage:
             log.info("workaround", finding=finding.id, workaround=str(found))
 
     def _is_accounted_for(self, finding: Finding) -> bool:
-        """A fault that was blamed on a whole op may be a known one, in a kernel that the op launches."""
+        """It may be a known fault of another kernel, which its op launches out of our sight.
+
+        That is so if its case passes once only the calls inside that fault's rule are rerouted.
+        """
         case, findings = finding.case, self.owner.findings
-        if (
-            finding.takedowns
-            or finding.id in findings.old
-            or (finding.site and finding.site.is_direct and "." not in finding.site.kernel.name)
-        ):
+        if finding.takedowns or finding.id in findings.old or merging.plainness(finding) == 2:
             return False
-        avoid = tuple(map(_however_often, self._avoid(but=[finding])))
-        outcome = self.runner.run(
-            careful(case.program, avoid=avoid, judge=False), wait=wait_for(case.failure)
-        )
-        known = findings.confirmed(outcome.reason) if outcome.verdict == "avoided" else None
-        if known is None or not known.workaround or not known.case.all_ways & case.all_ways:
+        routes = [
+            route_of(one, replace(one.workaround, whole=False))
+            for one in findings.seen(self._stack.device)
+            if one.workaround and one.workaround.kind in ("cpu", "formula", "dtype")
+            if one.rule and one.rule.text and one.case.all_ways & case.all_ways
+            if finding.site and one.rule.kernel != finding.site.kernel.name
+        ]
+        request = careful(case.program, tries=case.rate.tries_to_explore(0.9999))
+
+        def mends(*some: Route) -> bool:
+            outcome = self.runner.run(request, wait=wait_for(case.failure), routes=some)
+            return outcome.verdict == "passed"
+
+        # A rerouted public op would hide any kernel that it launches.
+        routes = [route for route in routes if "." not in route.rule.kernel]
+        if not routes or not mends(*routes) or not (known := next(filter(mends, routes), None)):
             return False
-        request = careful(case.program, tries=case.rate.tries_to_see(0.999))
-        if (
-            self.runner.run(request, wait=wait_for(case.failure), routes=routes_of([known])).verdict
-            != "passed"
-        ):
+        if mends():  # The control.
             return False
-        self.owner.apply(transitions.accounted_for, finding.key, known.id)
+        self.owner.apply(transitions.accounted_for, finding.key, known.finding)
         log.info("merged into the same fault's finding", finding=finding.id)
         return True
 

@@ -304,7 +304,7 @@ class _Study:
                 return None
             point = Point(launches[-1].features, program.sizes, failed)
             if outcome.failure:
-                point = replace(point, look=outcome.failure.look())
+                point = replace(point, look=outcome.failure.look(), extent=outcome.failure.extent())
                 is_elsewhere = any(Rule("", one).holds(point.features) for one in self._elsewhere)
                 if is_elsewhere and not self._fitted.holds(point):
                     return None

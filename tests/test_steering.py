@@ -1,0 +1,74 @@
+"""Watching kernels, to place a fault or to steer around it, must not make up faults of its own."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+from programs import case, unary
+
+from fuzzer.generate import catalogue
+from fuzzer.generate.schedule import Schedule
+from fuzzer.program import edits
+from fuzzer.program.cases import Site
+from fuzzer.program.layouts import Layout
+from fuzzer.program.outcomes import Failure, Outcome
+from fuzzer.program.progress import Progress
+from fuzzer.program.protocol import Avoid, Focus, Request
+from fuzzer.program.rules import Kernel, Rule
+from fuzzer.program.sizes import shape_of
+from fuzzer.program.steps import Backward, Call, Input, Program, Ref
+from fuzzer.runtime.features import features_of
+from fuzzer.triage.confirm import Confirmation, NoFault
+from fuzzer.triage.direct import called_directly
+from fuzzer.triage.trial import Budget, Trial
+from fuzzer.worker.device import Device
+from fuzzer.worker.serve import answer
+from fuzzer.worker.watch import Watch
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="it names 2.13's kernels")
+
+
+class OnTheCpu:
+    takedowns = 0
+
+    def __init__(self, folder):
+        self._device, self._progress = Device("cpu"), Progress.create(folder / "progress")
+
+    def run(self, request, **_):
+        watch = Watch(self._device, self._progress, print)
+        return answer(request, self._device, watch, self._progress)
+
+
+def test_a_half_precision_backward_pass_is_steered_around(tmp_path):
+    program = unary(dtype="float16", dim=-1)
+    program = edits.with_step(program, replace(program.calls()[0], backward=Backward((Ref("x"),))))
+    avoid = Avoid("known", Rule("softmax_backward_data", ()), True, None)
+
+    assert OnTheCpu(tmp_path).run(Request(program, avoid=(avoid,))).verdict == "avoided"
+
+
+def test_an_error_that_only_watching_causes_is_no_finding(tmp_path):
+    out = Input("out", (2, 4, 3), layout=Layout("transposed"), written=True)
+    call = Call("y", "torch.matmul", (Ref("a"), Ref("b")), {"out": Ref("out")}, (2, 4, 3))
+    program = Program((Input("a", (2, 4, 1)), Input("b", (1, 1, 3)), out, call))
+    runner, avoid = OnTheCpu(tmp_path), Avoid("known", Rule("tanh", ()), True, None)
+    seen = case(program, failure=runner.run(Request(program, avoid=(avoid,))).failure)
+
+    with pytest.raises(NoFault, match="only while it is watched"):
+        Confirmation(runner, seen, Budget(), pytest.fail).confirm()
+
+
+def test_a_fault_inside_another_op_moves_to_the_kernels_own():
+    class FailsForTwoRows:
+        takedowns = 0
+
+        def run(self, request, **_):
+            batch, rows, _ = shape_of(request.program.inputs()[0].shape, request.program.sizes)
+            failure = Failure("crash", "y", "torch.bmm", "kernel", "")
+            return Outcome("failed", failure) if (batch, rows) == (9, 2) else Outcome("passed")
+
+    launch = features_of({"mat1": torch.ones(9, 2, 5), "mat2": torch.ones(9, 5, 3)})
+    site = Site(Kernel("bmm", launch, backward=True), Focus("y", True), launches=4)
+    trial = Trial(FailsForTwoRows(), case(unary("torch.linalg.svdvals"), "crash"), Budget())
+    direct = called_directly(trial, site, Schedule(catalogue.built_in(), 0).relatives)
+
+    assert [call.op for call in direct.program.calls()] == ["torch.bmm"]
