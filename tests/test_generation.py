@@ -119,7 +119,7 @@ def test_the_schedule_reaches_every_kind_of_case():
         **{kind: any(getattr(one, kind) for one in layouts) for kind in ("stepped", "padded", "expanded", "offset")},
         "values": len({step.values.kind for step, _ in inputs()}) >= 11,
         "large and offset values": {-20000, 999, 0} <= {step.values.low for step, _ in inputs()},
-        "dtypes": len({program.dtype for program in stream()}) >= 16,
+        "dtypes": {program.dtype for program in stream()} >= {"complex64", "uint8", "bool", "float64", "int16"},
         "mixtures": any(i.dtype == "float32" != p.dtype for p in stream() for i in p.inputs()),
         "targets": {(c.in_place, "out" in c.kwargs) for c in every_call} >= {(True, False), (False, True)},
         "regions": {call.region for call in every_call} >= {"stream", "graph"},

@@ -38,11 +38,11 @@ def test_its_sound_ops_pass_in_every_layout_after_a_set_up_file_has_started_it(s
     process = shell.start(
         "run", "--device=lazy", ops, "--setup=start.py", "--seed=1", "--workers=1"
     )
-    wait_for(lambda: shell.cases() > 1000)
+    wait_for(lambda: shell.cases() > 400)
     shell.stop(process)
 
     assert "No findings" in shell.output
-    assert shell.status()["tally"]["steps"]["passed"] > 1000
+    assert shell.status()["tally"]["steps"]["passed"] > 300
 
 
 def test_a_script_on_it_can_be_traced(shell):

@@ -173,6 +173,7 @@ def facts_of(op: str, found: list[tuple[RecordedCall, list[Any], dict[str, Any],
     names = {
         str(dtype).removeprefix("torch.")
         for info in infos
+        if info.variant_test_name != "with_dtype"  # That casts any input first.
         for dtype in info.supported_dtypes("cpu") | info.supported_dtypes("cuda")
     }
     results, name = tensors_in(result), op.rpartition(".")[2]

@@ -48,7 +48,9 @@ def check(strategy: Strategy, run: Callable[[Request], Outcome], count: int = 30
         refused_layout = "memory location" in outcome.reason or "view size" in outcome.reason
         kind = "".join(c for c in outcome.reason if c.isalpha())
         invalid = outcome.verdict == "invalid" or "unexpected keyword" in outcome.reason
-        if invalid and not refused_layout and kind not in kinds:
+        # Torch refuses the gradient of some empty results that it has given.
+        refused_gradient = 0 in program.sizes.values() and any(c.backward for c in program.calls())
+        if invalid and not (refused_layout or refused_gradient) and kind not in kinds:
             kinds.add(kind)
             found.mistakes[f"{where}: {strategy.name} builds an invalid call: {outcome.reason}"] = (
                 program

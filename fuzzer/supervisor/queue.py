@@ -15,6 +15,7 @@ _MOST_UNPAUSED = 24  # The same for transfers, which every program has, so that 
 _MOST_WAITING = 60  # Of all kinds. Fuzzing then rests until triage has caught up.
 _BUSY = 3  # With this many jobs ready, a second thread helps.
 _SPARE_SHARE = 0.15  # Of the time, for what is no fault of this stack.
+_FIRST_SPARE_SECONDS = 15
 _WORKAROUND_RETRIES = 2
 _RETRY_SECONDS, _REPEAT_SECONDS = 120, 900
 
@@ -131,7 +132,7 @@ class Queue:
         helper: bool = False,
     ) -> Job | None:
         """News before more of the same, then the most urgent, then what has wasted least time."""
-        has_spare = self._spare_seconds < _SPARE_SHARE * now
+        has_spare = self._spare_seconds < _FIRST_SPARE_SECONDS + _SPARE_SHARE * now
         ready = [
             job
             for job in self._ready(findings, busy)
