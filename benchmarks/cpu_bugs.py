@@ -122,6 +122,59 @@ def conv3d_of_long_bfloat16_channels_last_input():
     return got, outer * torch.tensor([2, 3, 2])
 
 
+def floor_divide_of_bfloat16():
+    x = torch.full((64,), 560.0).bfloat16()
+    return torch.floor_divide(x, torch.full_like(x, 3)) - 185, torch.ones(64)
+
+
+def fused_sgd_of_bfloat16():
+    parameter = torch.nn.Parameter(torch.ones(64).bfloat16())
+    parameter.grad = torch.ones_like(parameter)
+    torch.optim.SGD([parameter], lr=0.5, fused=True).step()
+    return parameter.detach(), torch.full((64,), 0.5)
+
+
+def arange_of_int64_to_a_fraction():
+    return torch.tensor(len(torch.arange(0, 2.5, 1, dtype=torch.int64))), torch.tensor(3.0)
+
+
+def tril_into_a_strided_out():
+    x, out = torch.randn(2, 2, 3, 3), torch.zeros(2, 2, 3, 3).transpose(0, 1)
+    return torch.tril(x, out=out), x * torch.ones(3, 3).tril()
+
+
+def narrow_copy_into_a_strided_out():
+    x = torch.randn(4, 3)
+    return torch.narrow_copy(x, 0, 0, 2, out=torch.zeros(3, 2).T), x[:2]
+
+
+def avg_pool3d_into_a_strided_out():
+    x = torch.randn(1, 2, 2, 3)
+    return F.avg_pool3d(x, 1, out=torch.zeros(1, 2, 3, 2).mT), x
+
+
+def gelu_into_a_strided_out():
+    x = torch.randn(2, 3)
+    return F.gelu(x, out=torch.zeros(3, 2).T), x * (1 + (x.double() / 2**0.5).erf()) / 2
+
+
+def matrix_exp_of_half():
+    return torch.matrix_exp(torch.eye(2).half()).nan_to_num(9, 9, 9), torch.eye(2) * math.e
+
+
+def soft_margin_loss_of_a_large_margin():
+    return F.soft_margin_loss(torch.tensor([100.0]), torch.tensor([-1.0])), torch.tensor(100.0)
+
+
+def view_as_real_gradient_with_an_offset():
+    x, outer = torch.randn(2, dtype=torch.complex64), torch.ones(5)[1:].view(2, 2)
+    return torch.view_as_real(gradient(torch.view_as_real, x, outer)), outer
+
+
+def normalize_of_half_zeros():
+    return F.normalize(torch.zeros(1, 2).half()).nan_to_num(1) + 1, torch.ones(1, 2)
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:

@@ -25,9 +25,17 @@ def same_fault(known: Finding, new: Finding) -> bool:
         return False
     if known.rule is None:
         return known.site.kernel.features == new.site.kernel.features
-    return _accounts_for(known, new) or bool(
-        new.rule and (_accounts_for(new, known) or _overlap(known, new) or _one_rule(known, new))
-    )
+    if new.rule is None:
+        return _accounts_for(known, new)
+    # A rule that is not yet well tested may be far too wide, so it takes two to agree.
+    ways = [
+        (one.rule.sure, _accounts_for(one, other))
+        for one, other in ((known, new), (new, known))
+        if one.rule
+    ]
+    if all(holds for _, holds in ways) or (True, True) in ways:
+        return True
+    return (known.rule.sure and new.rule.sure and _overlap(known, new)) or _one_rule(known, new)
 
 
 def may_explain(known: Finding, case: Case) -> bool:
@@ -63,12 +71,13 @@ def _one_rule(first: Finding, second: Finding) -> bool:
     assert first.rule and second.rule
     if first.rule.after != second.rule.after or not first.points or not second.points:
         return False
-    if first.case.silent and not looks_of(first) & looks_of(second) - {""}:
+    if not _look_alike(*([p for p in one.points if p.failed] for one in (first, second))):
         return False
     apart = [fit_together(one, one) for one in (first, second)]
     together = fit_together(first, second, most_clauses=1)
     is_simple = together.price <= max(one.price for one in apart) + 0.5
-    return is_simple and together.purity >= min(one.purity for one in apart) - 0.03
+    is_pure = together.is_telling and together.purity >= min(one.purity for one in apart) - 0.03
+    return is_simple and is_pure
 
 
 def are_one(first: Clause, second: Clause, points: Sequence[Point]) -> bool:

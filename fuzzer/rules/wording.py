@@ -198,7 +198,10 @@ def _first_dtype(point: Point) -> object:
 def _term(feature: str, points: Sequence[Point]) -> str:
     if feature == CALLS:
         return "such calls in one process"
-    if named := size_names(feature, points):
+    named = size_names(feature, points)
+    if len(named) == 1 and feature.endswith(".numel"):  # A vector's length would mislead.
+        named *= all(p.features.get(feature) == p.sizes.get(named[0]) for p in points if p.failed)
+    if named:
         return " * ".join(named)
     for sign in " * ", " / ":
         if sign in feature:

@@ -15,6 +15,7 @@ from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import Failure
 from fuzzer.program.rules import Clause, Point, Rule
 from fuzzer.program.steps import FLOAT_TYPES, Program
+from fuzzer.rules.candidates import FLOAT_VALUES
 from fuzzer.rules.fit import Fit, fit
 from fuzzer.rules.identity import are_one
 from fuzzer.rules.relevance import irrelevant_features, trust_in_passes, unusual_inputs
@@ -76,7 +77,7 @@ class _Study:
             self._refit()
             self._challenge()
             finished = True
-        self._refit()
+        self._refit(least_strays=1)
         rule = rule_of(self._fitted, self._trial.case, self._site, self._points, self._fresh)
         return Explanation(replace(rule, sure=self._is_sure()), tuple(self._points), finished)
 
@@ -103,18 +104,25 @@ class _Study:
             )
         )
         fitted_at, doubts = len(self._points), 0
+        seen = set(map(self._essence, self._points))
         for _ in range(_MOST_POINTS):
             if (self._is_tested() and not doubts) or len(self._points) >= _MOST_POINTS:
                 return
             for point in next(moves)():
+                is_foretold = point.failed == self._fitted.holds(point)
+                if is_foretold and self._essence(point) in seen:  # It would be no new evidence.
+                    continue
+                seen.add(self._essence(point))
                 self._points.append(point)
-                if point.failed == self._fitted.holds(point):
-                    self._fresh.append(point)
-                else:
-                    doubts += 1
+                self._fresh += [point] * is_foretold
+                doubts += not is_foretold
             if doubts and len(self._points) >= fitted_at + _BETWEEN_FITS:
                 self._refit()
                 fitted_at, doubts = len(self._points), 0
+
+    def _essence(self, point: Point) -> tuple[object, ...]:
+        values_matter = FLOAT_VALUES not in self._ignored
+        return tuple(v for v in point.features.values() if values_matter or type(v) is not float)
 
     def _tried(self, program: Program) -> Iterator[Point]:
         if point := self._probe(program, True, expected=self._fitted):
@@ -169,7 +177,7 @@ class _Study:
                 break
         return self._tried(program)
 
-    def _refit(self) -> None:
+    def _refit(self, least_strays: int = 6) -> None:
         """Failures in a region apart are another fault's, and get their own triage."""
         fitted = fit(self._points, self._ignored, self._trust)
         own = Rule(
@@ -181,7 +189,7 @@ class _Study:
         )
         strays = [p for p in self._points[self._known :] if p.failed and not own.holds(p.features)]
         # A clause that rests on a few failures may yet turn out to be part of the first.
-        if len(strays) >= 6 and fitted.is_telling:
+        if len(strays) >= least_strays and fitted.is_telling:
             for point in sorted(strays, key=lambda point: self._sources[id(point)][0].cost())[:2]:
                 self._trial.on_other(*self._sources[id(point)])
             self._elsewhere += [clause for clause in fitted.clauses if clause not in own.clauses]
@@ -203,6 +211,7 @@ class _Study:
             traded = {lower: base.sizes[lower] * 7 // 8, higher: base.sizes[higher] * 3 // 2}
             if traded[higher] <= base.limits_of(higher)[1]:
                 self._record(edits.with_sizes(base, traded))
+        self._each(self._near.shared_out(3 if self._costly else 12), edited=True)
         self._dtypes(names[0] if names else None)
         self._each(nearby.other_calls(base, self._step), edited=True)
         for name in names:

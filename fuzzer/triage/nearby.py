@@ -1,5 +1,6 @@
 """Programs around a shrunk case: with one thing changed, or with many changed at random."""
 
+import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -129,6 +130,24 @@ class Neighbourhood:
     def relatives_at_edge(self) -> list[Program]:
         count = min(len(self._relatives), 2**23 // self.most_cost + 4)
         return self._rng.sample(self._relatives, count)
+
+    def shared_out(self, most: int) -> Iterator[Program]:
+        """With a third of its largest size, and three times another. Is it their product that matters?"""
+        op = self._program.calls()[0].op if self._relatives else None
+        own = (one for one in self._relatives if one.calls()[0].op == op)
+        richest = sorted(own, key=lambda one: (-len(one.sizes), one.cost()))[:2]
+        moves = (
+            (program, giver, taker)
+            for program in (self._program, *richest)
+            for giver in sorted(_free_sizes(program), key=program.sizes.__getitem__)[-1:]
+            for taker in _free_sizes(program)
+            if taker != giver and program.sizes[giver] > 3
+        )
+        for program, giver, taker in itertools.islice(moves, most):
+            sizes = {giver: -(-program.sizes[giver] // 3), taker: max(program.sizes[taker], 1) * 3}
+            limited = {name: within(size, program.limits_of(name)) for name, size in sizes.items()}
+            if (moved := edits.with_sizes(program, limited)).cost() <= self.most_cost:
+                yield moved
 
     def forget(self, call: Step) -> None:
         """This call doesn't reach the guilty kernel."""

@@ -21,7 +21,9 @@ def transplants(program: Program, relatives: Sequence[Program]) -> Iterator[Prog
             if relative.calls()[0].op == op or not (
                 program.calls()[0].backward or _has_special_values(program)
             ):
-                yield _transplanted(program, relative)
+                # A size that the case lacks is 2, so that layouts matter, or 1, to stay at its edge.
+                roomy, tight = (_transplanted(program, relative, spare) for spare in (2, 1))
+                yield from [roomy, tight] if roomy != tight else [roomy]
 
 
 def _has_special_values(program: Program) -> bool:
@@ -34,7 +36,7 @@ def _by_place(call: Call) -> dict[str, str]:
     return {place: arg.name for place, arg in args.items() if isinstance(arg, Ref)}
 
 
-def _transplanted(program: Program, relative: Program) -> Program:
+def _transplanted(program: Program, relative: Program, spare: int) -> Program:
     old, new = program.calls()[0], relative.calls()[0]
     old_places, known = _by_place(old), {step.name: step for step in program.inputs()}
     twins = known | {
@@ -60,7 +62,9 @@ def _transplanted(program: Program, relative: Program) -> Program:
         sizes = program.sizes  # The names mean the same in both, whichever axes they are on.
     for name in relative.sizes:
         low, high = relative.limits_of(name)
-        sizes = sizes | {name: min(max(sizes.get(name, program.sizes.get(name, 2)), low), high)}
+        sizes = sizes | {
+            name: min(max(sizes.get(name, program.sizes.get(name, spare)), low, 1), high)
+        }
     call = replace(new, name=old.name, autocast=old.autocast, attention=old.attention)
     if old.backward:
         wanted = {ref.name for ref in old.backward.operands}
