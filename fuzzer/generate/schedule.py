@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 
 import structlog
 
-from fuzzer.generate import variants
+from fuzzer.generate import variants, ways
 from fuzzer.generate.builder import Template
 from fuzzer.generate.catalogue import blame
 from fuzzer.generate.spending import spend, stretched, tallest, widest, within
@@ -30,6 +30,7 @@ _USES_PER_TEMPLATE = 3
 _SLOW_ELEMENTS_PER_SECOND = 5e6
 TRACED = "traced"  # The family of strategies that are made from a trace.
 _COMMON_TYPES = ("float32", "float16", "bfloat16")
+_OTHER_KINDS = ("int64", "uint8", "bool", "complex64")
 _COMMON = 2  # The weight of the ops that most models have.
 _NEWS_DISCOUNT = 0.75  # Time that reaches something new counts for less, so more goes there.
 _EDGES = (0, 2**8, 2**16)
@@ -52,13 +53,14 @@ class Tier:
 
 _MIDDLE_TIER = Tier(12, 17, 0.24, 24, 0.05)
 _LAYER_TIER = Tier(17, 21, 0.20, 6, 0.4)
+_EDGE_TIER = Tier(8, 21, 0.13, 1, 0.1, starts_at=10, kind="edges")
 _MODEL_TIER = Tier(25, 27, 0.18, 1, 30, starts_at=10)
 TIERS = (
     Tier(5, 12, 0.15, 32, 0.02),
     _MIDDLE_TIER,
     _LAYER_TIER,
-    Tier(21, 25, 0.10, 1, 5),
-    Tier(8, 21, 0.10, 1, 0.1, starts_at=10, kind="edges"),
+    Tier(21, 25, 0.07, 1, 5),
+    _EDGE_TIER,
     _MODEL_TIER,
     Tier(27, 32, 0.03, 1, 600, starts_at=600),
     Tier(14, 20, 0.01, 1, 600, starts_at=300, kind="giant"),
@@ -117,6 +119,9 @@ class Schedule:
         self._passes: list[tuple[Tier | None, list[Strategy], _Pass]] = [
             (None, list(usual), self._quick),
             (None, list(common), self._stressed),
+            (None, [one for one in usual if not one.learned], self._other_ways),
+            (TIERS[0], [one for one in usual if one.learned], self._other_ways),
+            (_EDGE_TIER, list(usual), self._past_the_edges),
             (_MIDDLE_TIER, [one for one in usual if not one.learned], self._stretched),
             (_LAYER_TIER, list(common), self._stretched),
             (_MODEL_TIER, [one for one in usual if one.weight >= _HEAVY], self._widest),
@@ -254,13 +259,34 @@ class Schedule:
         for dtype in self._common(template)[:2]:
             yield from variants.stressed(edits.with_sizes(program, sizes), dtype)
 
+    def _other_ways(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
+        """Chance would take hours to call each of so many ops in each way."""
+        rng = self._rng
+        for template in self._lone(chosen, 2)[-1:]:
+            sized = max((spend(template, 2**9, 2**12, rng) for _ in range(3)), key=_least_size)
+            usual = variants.plain(sized, self._common(template)[0])
+            yield from (variants.with_gaps(one, rng) for one in ways.every(usual, rng))
+            for dtype in (one for one in self._allowed(template.dtypes) if one in _OTHER_KINDS):
+                yield variants.plain(sized, dtype)
+            yield from (variants.plain(one, usual.dtype) for one in stretched(template, 0, rng))
+
+    def _past_the_edges(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
+        for template in self._lone(chosen, 2)[-1:]:
+            for sized in stretched(template, _EDGES[-1], self._rng):
+                if sized.cost() <= 2**tier.high:
+                    yield variants.plain(sized, self._rng.choice(self._common(template)))
+
+    def _lone(self, chosen: Strategy, count: int) -> list[Template]:
+        drawn = draw_templates(sequences(chosen, ()), count + 1, self._rng.getrandbits(32))
+        drawn = [template for template in drawn if self._allowed(template.dtypes)]
+        return [template for template in drawn if _is_lone_call(template.program)] or drawn
+
     def _stretched(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """What breaks past a size stays broken, so an op starts at the top of a tier."""
         budget = min(2 ** (tier.high + (tier is _MIDDLE_TIER)), room.elements() // 4)
         count = 4 if chosen.weight >= _COMMON and tier is _MIDDLE_TIER else 1
-        drawn = draw_templates(sequences(chosen, ()), 3 * count + 1, self._rng.getrandbits(32))
-        lone = [template for template in drawn if _is_lone_call(template.program)] or drawn
-        for dtype in self._common(drawn[0]) * count:
+        lone = self._lone(chosen, 3 * count)
+        for dtype in self._common(lone[0]) * count if lone else ():
             template = self._rng.choice(lone)
             spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(5))
             program = variants.plain(
@@ -338,6 +364,10 @@ class Schedule:
         # Even on a slow device, one case must not outlast the tier's share.
         affordable = int(self._accounts[tier].total * _SLOW_ELEMENTS_PER_SECOND)
         return min(budget, max(2**tier.low, affordable))
+
+
+def _least_size(program: Program) -> int:
+    return min(program.sizes.values(), default=0)
 
 
 def _simplest(strategy: Strategy) -> Template:

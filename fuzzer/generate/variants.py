@@ -13,7 +13,7 @@ from fuzzer.generate.builder import Template
 from fuzzer.ops import forms
 from fuzzer.ops.table import OPS
 from fuzzer.program import edits, probes
-from fuzzer.program.layouts import PLAIN, Layout
+from fuzzer.program.layouts import PLAIN, Layout, Order
 from fuzzer.program.sizes import Size, product, smaller
 from fuzzer.program.steps import (
     FLOAT_TYPES,
@@ -87,6 +87,16 @@ def stressed(program: Program, dtype: TypeName) -> Iterator[Program]:
         takes_masks = all(OPS[call.op].takes_masks for call in program.calls())
         for values in (one for one in _UNUSUAL_VALUES if takes_masks or one.kind != "masked"):
             yield edits.with_step(usual, replace(first, values=values))
+
+
+def with_gaps(program: Program, rng: random.Random) -> Program:
+    """No operand is contiguous, unless it has to be."""
+    for step in (one for one in program.inputs() if not one.fixed_layout):
+        order: Order = rng.choice(("plain", "transposed"))
+        layout = Layout(order, offset=rng.choice((0, 1)), stepped=-1)
+        layout = rng.choice((layout, replace(layout, stepped=None, padded=-1), layout))
+        program = edits.with_step(program, replace(step, layout=layout))
+    return program
 
 
 def with_gradients(program: Program, template: Template) -> Program:

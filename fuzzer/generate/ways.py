@@ -4,6 +4,7 @@ Each works for any op whose facts allow it, and returns None for the others.
 """
 
 import random
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -30,14 +31,7 @@ _MIXED: tuple[TypeName, ...] = (
 
 def varied(program: Program, rng: random.Random) -> Program:
     """Its last call, with other operands, another target, or both."""
-    call = program.steps[-1]
-    if (
-        not isinstance(call, Call)
-        or call.shape is None
-        or call.tiles
-        or call.region
-        or forms.written(call)
-    ):
+    if (call := _variable_call(program)) is None:
         return program
     if OPS[call.op].pointwise and program.dtype not in STORAGE_TYPES and rng.random() < 0.5:
         program = (
@@ -48,6 +42,25 @@ def varied(program: Program, rng: random.Random) -> Program:
     call = program.calls()[-1]
     first, second = rng.sample((_in_place, _into_out), 2)
     return first(program, call) or second(program, call) or program
+
+
+def every(program: Program, rng: random.Random) -> Iterator[Program]:
+    """The program itself, and then its last call in each other way."""
+    yield program
+    if call := _variable_call(program):
+        found = [_in_place(program, call), _into_out(program, call)]
+        if OPS[call.op].pointwise and program.dtype not in STORAGE_TYPES:
+            found += [
+                way(program, call, rng) for way in (_with_number, _with_scalar_tensor, _mixed)
+            ]
+        yield from filter(None, found)
+
+
+def _variable_call(program: Program) -> Call | None:
+    call = program.steps[-1]
+    if not isinstance(call, Call) or call.shape is None or call.tiles or call.region:
+        return None
+    return None if forms.written(call) else call
 
 
 def _own_inputs(program: Program, call: Call) -> dict[int, Input]:

@@ -18,7 +18,7 @@ def same_fault(known: Finding, new: Finding) -> bool:
     if first.cause or second.cause:
         return first.cause == second.cause
     if not known.case.all_ways & new.case.all_ways:
-        return False
+        return _is_misplaced_write(known, new)
     if known.site is None or new.site is None:
         return (first.op, first.backward) == (second.op, second.backward)
     if known.site.kernel.name != new.site.kernel.name:
@@ -36,6 +36,16 @@ def same_fault(known: Finding, new: Finding) -> bool:
     if all(holds for _, holds in ways) or (True, True) in ways:
         return True
     return (known.rule.sure and new.rule.sure and _overlap(known, new)) or _one_rule(known, new)
+
+
+def _is_misplaced_write(known: Finding, new: Finding) -> bool:
+    """One such fault spoils both its result and its neighbour, under the very same rule."""
+    if {known.case.failure.way(), new.case.failure.way()} != {"wrong", "overwrite"}:
+        return False
+    first, second = (
+        one.rule and one.rule.text and (one.rule.kernel, one.rule.clauses) for one in (known, new)
+    )
+    return bool(first) and first == second
 
 
 def may_explain(known: Finding, case: Case) -> bool:
