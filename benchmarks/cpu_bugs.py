@@ -175,6 +175,11 @@ def normalize_of_half_zeros():
     return F.normalize(torch.zeros(1, 2).half()).nan_to_num(1) + 1, torch.ones(1, 2)
 
 
+def conv1d_gradient_with_many_filters():
+    x, weight, outer = torch.ones(8, 1, 5), torch.ones(12289, 1, 5), torch.ones(8, 12289, 1)
+    return gradient(lambda x: F.conv1d(x, weight, stride=2), x, outer), x * 12289
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:

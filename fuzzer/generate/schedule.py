@@ -29,6 +29,7 @@ _DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts
 _USES_PER_TEMPLATE = 3
 _SLOW_ELEMENTS_PER_SECOND = 5e6
 TRACED = "traced"  # The family of strategies that are made from a trace.
+INTO_OUT = " into out="  # After the name of a paused op, it pauses only that way of calling it.
 _COMMON_TYPES = ("float32", "float16", "bfloat16")
 _OTHER_KINDS = ("int64", "uint8", "bool", "complex64")
 _COMMON = 2  # The weight of the ops that most models have.
@@ -397,7 +398,10 @@ def _class_of(program: Program) -> object:
 
 
 def is_free(program: Program, paused: Collection[str]) -> bool:
-    return not paused or not any(call.op in paused for call in program.calls())
+    return not paused or not any(
+        call.op in paused or ("out" in call.kwargs and call.op + INTO_OUT in paused)
+        for call in program.calls()
+    )
 
 
 def _take(stack: list[_Item], is_ready: Callable[[_Item], bool]) -> _Item | None:

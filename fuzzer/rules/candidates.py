@@ -112,6 +112,7 @@ class Column:
                 passes - fails
                 and len(fails) <= (5 if name.endswith("dtype") else 3)
                 and not numbers
+                and not (self._is_value and None in fails)  # That only says that it is empty.
             ):
                 price = 1 + (len(fails) - 1) * (0.1 if name.endswith("dtype") else 0.6)
                 price -= 0.1 * (fails == {"given"})  # Plainer than any fact about that operand.

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fuzzer.corpus.finding import Finding, Key
+from fuzzer.generate.schedule import INTO_OUT
 from fuzzer.program.stacks import Stack
 from fuzzer.supervisor.findings import Findings
 from fuzzer.triage.trial import Budget
+from fuzzer.triage.upstream import writes_into_out
 
 _MOST_ALIKE = 3  # With this many suspects waiting, their op rests. More would only repeat them.
 _MOST_UNPAUSED = 24  # The same for transfers, which every program has, so that all fuzzing rests.
@@ -236,6 +238,13 @@ class Queue:
             if job.hangs or job.finding.takedowns or alike[failure.signature()] >= _MOST_ALIKE:
                 ops.add(failure.op)
         ops |= {one.case.failure.op for one in self.harmful(findings) if one.rule is None}
+        # Torch's own stray writes would spoil other cases, and the device would be blamed.
+        stray = (
+            one for one in findings.by_key.values() if one.upstream and writes_into_out(one.case)
+        )
+        ops |= {
+            one.case.failure.op + INTO_OUT for one in stray if one.case.stack.is_same(self._stack)
+        }
         return Pause(
             frozenset(ops),
             max(alike.values(), default=0) >= _MOST_UNPAUSED or len(waiting) >= _MOST_WAITING,

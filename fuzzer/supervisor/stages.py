@@ -322,12 +322,12 @@ class Triage:
         That is so if its case passes once only the calls inside that fault's rule are rerouted.
         """
         case, findings = finding.case, self.owner.findings
-        if finding.takedowns or finding.id in findings.old or merging.plainness(finding) == 2:
+        if finding.takedowns or finding.id in findings.old:
             return False
         routes = [
             route_of(one, replace(one.workaround, whole=False))
             for one in findings.seen(self._stack.device)
-            if one.workaround and one.workaround.kind in ("cpu", "formula", "dtype")
+            if one.workaround and one.workaround.kind in ("cpu", "formula", "dtype", "contiguous")
             if one.rule and one.rule.text and one.case.all_ways & case.all_ways
             if finding.site and one.rule.kernel != finding.site.kernel.name
         ]

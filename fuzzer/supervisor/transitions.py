@@ -152,7 +152,9 @@ def merged(findings: Findings, key: Key) -> Findings:
     while finding and (twin := merging.twin_of(finding, _may_merge(findings, finding))):
         keeps_own = finding.id in findings.old or _is_plainer(findings, finding, twin)
         kept, gone = (finding, twin) if keeps_own else (twin, finding)
+        ways = (kept.case.all_ways | gone.case.all_ways) - {kept.case.failure.way()}
         finding = _counted(merging.refitted(kept, gone), gone)
+        finding = replace(finding, case=replace(finding.case, ways=tuple(sorted(ways))))
         struck = {(where, kept.id if name == gone.id else name) for where, name in findings.struck}
         findings = findings.without(gone.key).put(finding).but(struck=frozenset(struck))
     return findings

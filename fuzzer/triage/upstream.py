@@ -5,8 +5,17 @@ from fuzzer.program.steps import Call
 from fuzzer.triage.trial import Runs, careful
 
 
+def writes_into_out(case: Case) -> bool:
+    return any(
+        call.name == case.failure.step and "out" in call.kwargs for call in case.program.calls()
+    )
+
+
 def cpu_does_the_same(runner: Runs, case: Case) -> bool:
-    """With the same dtypes and layouts. A wrong result must be wrong in the very same number."""
+    """With the same dtypes and layouts. A wrong result must be wrong in the very same number.
+
+    A write that goes astray may show in any way, and differently each time.
+    """
     mine = case.failure
     is_call = mine.step and isinstance(case.program.step(mine.step), Call)
     if (
@@ -18,6 +27,8 @@ def cpu_does_the_same(runner: Runs, case: Case) -> bool:
     ):
         return False
     theirs = runner.run(careful(case.program, on_host=True)).failure
+    if theirs and theirs.step == mine.step and writes_into_out(case):
+        return True
     if theirs is None or not case.matches(theirs):
         return False
     if mine.mismatch is None or theirs.mismatch is None or mine.mismatch.kind == "random":
