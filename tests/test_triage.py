@@ -9,7 +9,7 @@ from programs import SHAPE, case, unary
 
 from fuzzer.corpus.finding import new_finding
 from fuzzer.program.cases import Rate, Site
-from fuzzer.program.edits import looped
+from fuzzer.program.edits import looped, with_step
 from fuzzer.program.layouts import PLAIN, Layout
 from fuzzer.program.protocol import Focus
 from fuzzer.program.rules import Condition, Kernel, Point, Rule
@@ -230,3 +230,28 @@ def test_a_rule_that_begins_where_another_ends_is_the_same_fault():
     )
 
     assert same_fault(first, second)
+
+
+def explained(width, condition, sure, layout=PLAIN, **rule):
+    """A finding whose shrunk case has this width."""
+    program = unary(width=width, dim=-1)
+    program = with_step(program, replace(program.inputs()[0], layout=layout))
+    kernel = Kernel("softmax", {"width": width, "input.strided": layout != PLAIN})
+    found = replace(new_finding("confirmed", case(program)), site=Site(kernel, Focus("y")))
+    return replace(found, rule=Rule("softmax", (condition,), text="wrong", sure=sure, **rule))
+
+
+@pytest.mark.parametrize("sure", [False, True])
+def test_only_a_well_tested_rule_takes_in_a_finding_that_has_its_own(sure):
+    wide = explained(257, Condition("width", "in", (1,), 2), sure)
+    other = explained(4097, Condition("width", ">", (4096,)), False)
+
+    assert same_fault(wide, other) == same_fault(other, wide) == sure
+
+
+@pytest.mark.parametrize("patchy", [False, True])
+def test_patchy_findings_that_need_the_same_layout_are_one(patchy):
+    first = explained(3, Condition("width", "<", (4,)), False, Layout(stepped=-1), patchy=patchy)
+    second = explained(9, Condition("width", ">", (8,)), False, Layout("transposed"))
+
+    assert same_fault(first, second) == patchy

@@ -88,6 +88,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     evidence: str = ""  # The fresh points that it was tested on.
     nearly: str = ""  # Where no rule fits: what all failures share, if few passes do.
     others: tuple[Clause, ...] = ()  # Or one of these holds.
+    patchy: bool = False  # Many cases inside it pass, so it is only an outline.
     sure: bool = False  # It has foretold many fresh cases, near its edge and far from it.
 
     @property

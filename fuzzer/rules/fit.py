@@ -17,7 +17,7 @@ _BITS = 8  # That one plain condition costs.
 _MOST_CONDITIONS, _MOST_CLAUSES = 5, 3
 _BEAM = 10
 _RIVAL_BITS = 6
-_LEAST_PURITY = 0.85
+_LEAST_PURITY, CRISP_PURITY = 0.85, 0.97
 _Choice = tuple[Candidate, ...]
 
 
@@ -37,6 +37,10 @@ class Fit:
     @property
     def is_telling(self) -> bool:
         return self.purity >= _LEAST_PURITY
+
+    @property
+    def is_crisp(self) -> bool:
+        return self.purity >= CRISP_PURITY
 
     @functools.cached_property
     def _rule(self) -> Rule:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fuzzer.corpus.finding import Finding
 from fuzzer.program.cases import Case
+from fuzzer.program.layouts import PLAIN
 from fuzzer.program.rules import Clause, Point, Rule
 from fuzzer.rules.fit import Fit, fit
 from fuzzer.rules.relevance import irrelevant_features, prerequisites, trust_in_passes
@@ -17,8 +18,10 @@ def same_fault(known: Finding, new: Finding) -> bool:
     first, second = known.case.failure, new.case.failure
     if first.cause or second.cause:
         return first.cause == second.cause
+    if _need_one_layout(known, new):
+        return True
     if not known.case.all_ways & new.case.all_ways:
-        return _is_misplaced_write(known, new)
+        return False
     if known.site is None or new.site is None:
         return (first.op, first.backward) == (second.op, second.backward)
     if known.site.kernel.name != new.site.kernel.name:
@@ -38,14 +41,33 @@ def same_fault(known: Finding, new: Finding) -> bool:
     return (known.rule.sure and new.rule.sure and _overlap(known, new)) or _one_rule(known, new)
 
 
-def _is_misplaced_write(known: Finding, new: Finding) -> bool:
-    """One such fault spoils both its result and its neighbour, under the very same rule."""
-    if {known.case.failure.way(), new.case.failure.way()} != {"wrong", "overwrite"}:
+def _need_one_layout(known: Finding, new: Finding) -> bool:
+    """A kernel that ignores an operand's strides fails in any way, and shows it only by luck.
+
+    A shrunk case keeps an odd layout only if it needs it. Two crisp rules must also agree.
+    """
+    first, second = (_odd_operands(one) for one in (known, new))
+    if not first or first != second or known.rule is None:
         return False
-    first, second = (
-        one.rule and one.rule.text and (one.rule.kernel, one.rule.clauses) for one in (known, new)
+    rules = [one.rule for one in (known, new) if one.rule]
+    is_written = all(operand in ("out", "target") for _, operand in first)
+    return (
+        is_written
+        or any(rule.patchy for rule in rules)
+        or (new.rule is not None and new.rule.clauses == known.rule.clauses)
     )
-    return bool(first) and first == second
+
+
+def _odd_operands(finding: Finding) -> set[tuple[str, str]]:
+    if finding.site is None or all(step.layout == PLAIN for step in finding.case.program.inputs()):
+        return set()
+    kernel = finding.site.kernel
+    odd = (
+        name
+        for name, value in kernel.features.items()
+        if value is True and name.endswith((".strided", ".offset"))
+    )
+    return {(kernel.name, name.rpartition(".")[0]) for name in odd}
 
 
 def may_explain(known: Finding, case: Case) -> bool:
@@ -87,7 +109,10 @@ def _one_rule(first: Finding, second: Finding) -> bool:
     together = fit_together(first, second, most_clauses=1)
     is_simple = together.price <= max(one.price for one in apart) + 0.5
     is_pure = together.is_telling and together.purity >= min(one.purity for one in apart) - 0.03
-    return is_simple and is_pure
+    is_shorter = (
+        first.rule.patchy and second.rule.patchy and together.bits <= sum(one.bits for one in apart)
+    )
+    return (is_simple and is_pure) or is_shorter
 
 
 def are_one(first: Clause, second: Clause, points: Sequence[Point]) -> bool:

@@ -73,7 +73,13 @@ def rule_of(
 ) -> Rule:
     """Only a telling fit is put into words, since a wrong rule is worse than none."""
     after = prerequisites(case.program, case.failure.step)
-    rule = Rule(site.kernel.name, fitted.clauses[0], after, others=fitted.clauses[1:])
+    rule = Rule(
+        site.kernel.name,
+        fitted.clauses[0],
+        after,
+        others=fitted.clauses[1:],
+        patchy=not fitted.is_crisp,
+    )
     if not fitted.is_telling or len(points) <= 3:
         almost = (
             _either(fitted, points, case) if fitted.purity >= 0.5 and fitted.failures >= 10 else ""
@@ -91,7 +97,7 @@ def describe(fitted: Fit, points: Sequence[Point], case: Case) -> str:
     clauses = _either(fitted, points, case)
     if not case.rate.never_missed:
         verb = f"sometimes {verb}"
-    elif fitted.purity < 0.97:
+    elif not fitted.is_crisp:
         verb = f"usually {verb}"
     text = (
         f"{verb} when {clauses}"

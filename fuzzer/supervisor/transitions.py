@@ -84,7 +84,7 @@ def confirmed(findings: Findings, key: Key, shrunk: Finding) -> Findings:
         return _struck(findings, _counted(home, shrunk), stack)
     twin = merging.twin_of(shrunk, findings.all("confirmed"))
     if twin and not _is_plainer(findings, shrunk, twin):
-        return _struck(findings, _counted(twin, shrunk), stack)
+        return _struck(findings, _absorbed(twin, shrunk), stack)
     return _struck(findings, _unique(findings, replace(shrunk, reproduced=True)), stack)
 
 
@@ -152,9 +152,7 @@ def merged(findings: Findings, key: Key) -> Findings:
     while finding and (twin := merging.twin_of(finding, _may_merge(findings, finding))):
         keeps_own = finding.id in findings.old or _is_plainer(findings, finding, twin)
         kept, gone = (finding, twin) if keeps_own else (twin, finding)
-        ways = (kept.case.all_ways | gone.case.all_ways) - {kept.case.failure.way()}
-        finding = _counted(merging.refitted(kept, gone), gone)
-        finding = replace(finding, case=replace(finding.case, ways=tuple(sorted(ways))))
+        finding = _absorbed(merging.refitted(kept, gone), gone)
         struck = {(where, kept.id if name == gone.id else name) for where, name in findings.struck}
         findings = findings.without(gone.key).put(finding).but(struck=frozenset(struck))
     return findings
@@ -264,6 +262,12 @@ def _counted(finding: Finding, other: Finding) -> Finding:
         takedowns=finding.takedowns + other.takedowns,
         stayed_down=finding.stayed_down or other.stayed_down,
     )
+
+
+def _absorbed(finding: Finding, twin: Finding) -> Finding:
+    """With the twin's sightings, and its ways of failing."""
+    ways = (finding.case.all_ways | twin.case.all_ways) - {finding.case.failure.way()}
+    return _counted(replace(finding, case=replace(finding.case, ways=tuple(sorted(ways)))), twin)
 
 
 def _with_result(finding: Finding, result: Result) -> Finding:

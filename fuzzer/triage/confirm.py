@@ -84,7 +84,9 @@ class Confirmation:
         if self._runner.takedowns >= self._budget.takedowns:
             raise Spent
         # A GPU reset kills its neighbours too. The long wait would hold them up for minutes.
-        alone = self._failure.symptom not in SILENT and wait is None
+        alone = (
+            self._failure.symptom not in SILENT and wait is None and self._seen.stack.type != "cpu"
+        )
         return self._runner.run(request, fresh=True, alone=alone, wait=wait or self._wait)
 
     def _directly(self, program: Program) -> Case | None:

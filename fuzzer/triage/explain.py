@@ -16,7 +16,7 @@ from fuzzer.program.outcomes import Failure
 from fuzzer.program.rules import Clause, Point, Rule
 from fuzzer.program.steps import FLOAT_TYPES, Program
 from fuzzer.rules.candidates import FLOAT_VALUES
-from fuzzer.rules.fit import Fit, fit
+from fuzzer.rules.fit import CRISP_PURITY, Fit, fit
 from fuzzer.rules.identity import are_one
 from fuzzer.rules.relevance import irrelevant_features, trust_in_passes, unusual_inputs
 from fuzzer.rules.wording import rule_of, size_names
@@ -189,7 +189,7 @@ class _Study:
         )
         strays = [p for p in self._points[self._known :] if p.failed and not own.holds(p.features)]
         # A clause that rests on a few failures may yet turn out to be part of the first.
-        if len(strays) >= least_strays and fitted.is_telling:
+        if len(strays) >= least_strays and self._is_clear(fitted, own):
             for point in sorted(strays, key=lambda point: self._sources[id(point)][0].cost())[:2]:
                 self._trial.on_other(*self._sources[id(point)])
             self._elsewhere += [clause for clause in fitted.clauses if clause not in own.clauses]
@@ -200,6 +200,12 @@ class _Study:
         if fitted.form() != self._fitted.form():
             self._fresh = []
         self._fitted = fitted
+
+    def _is_clear(self, fitted: Fit, own: Rule) -> bool:
+        """Where the fault shows only by luck, its strays would be filed again and again."""
+        inside = [point.failed for point in self._points if own.holds(point.features)]
+        is_flaky = not self._trial.case.rate.never_missed
+        return fitted.is_telling and (is_flaky or sum(inside) >= CRISP_PURITY * len(inside))
 
     def _one_at_a_time(self) -> None:
         base = self._base

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fuzzer.corpus.finding import Finding, Summary
 from fuzzer.program.cases import Case
-from fuzzer.program.outcomes import SILENT, Failure, Outcome
+from fuzzer.program.outcomes import Failure, Outcome
 from fuzzer.program.protocol import Avoid, Focus, Request, Wait
 from fuzzer.program.steps import Program
 from fuzzer.program.workarounds import Route
@@ -67,7 +67,8 @@ def wait_for(failure: Failure) -> Wait:
 
 
 def avoid_of(finding: Finding, everywhere: bool = False) -> Avoid | None:
-    fatal = finding.case.failure.symptom not in SILENT
+    # A stray write may corrupt the worker's own memory.
+    fatal = not all(way.startswith(("wrong", "imprecise")) for way in finding.case.all_ways)
     if finding.rule is None or (finding.is_apart and not fatal):  # Steering would hide real faults.
         return None
     costly = fatal or finding.rule.after  # To meet again through another op.
