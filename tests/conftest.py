@@ -70,7 +70,8 @@ class Shell:
         return self.started[-1]
 
     def fuzz(self, *arguments):
-        return self.start("run", "--device=lemon", "--workers=1", "--seed=1", *arguments)
+        usual = "--device=lemon", "--workers=1", "--seed=1", "--triage-budget=16s"
+        return self.start("run", *usual, *arguments)
 
     def fuzz_until(self, condition, *arguments):
         process = self.fuzz(*arguments)

@@ -102,7 +102,10 @@ def inputs():
 def longest_axes():
     """Large cases are rare in the stream, so some more are drawn."""
     large = (
-        size for program in sized(BY_NAME["neg"], 2**25, 100) for size in program.sizes.values()
+        size
+        for name in ("neg", "linear")
+        for program in sized(BY_NAME[name], 2**25, 100)
+        for size in program.sizes.values()
     )
     return {max(shape, default=0) for _, shape in inputs()} | set(large)
 

@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 from programs import case, unary
 
+from fuzzer.corpus.finding import new_finding
 from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
 from fuzzer.program import edits
@@ -19,7 +20,8 @@ from fuzzer.program.steps import Backward, Call, Input, Program, Ref
 from fuzzer.runtime.features import features_of
 from fuzzer.triage.confirm import Confirmation, NoFault
 from fuzzer.triage.direct import called_directly
-from fuzzer.triage.trial import Budget, Trial
+from fuzzer.triage.locate import locate
+from fuzzer.triage.trial import Budget, Trial, avoid_of
 from fuzzer.worker.device import Device
 from fuzzer.worker.serve import answer
 from fuzzer.worker.watch import Watch
@@ -30,12 +32,16 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="it names 2.1
 class OnTheCpu:
     takedowns = 0
 
+    def fits(self, program):
+        return True
+
     def __init__(self, folder):
         self._device, self._progress = Device("cpu"), Progress.create(folder / "progress")
 
     def run(self, request, **_):
-        watch = Watch(self._device, self._progress, print)
-        return answer(request, self._device, watch, self._progress)
+        kernels = []
+        watch = Watch(self._device, self._progress, kernels.append)
+        return replace(answer(request, self._device, watch, self._progress), kernels=tuple(kernels))
 
 
 def test_a_half_precision_backward_pass_is_steered_around(tmp_path):
@@ -44,6 +50,29 @@ def test_a_half_precision_backward_pass_is_steered_around(tmp_path):
     avoid = Avoid("known", Rule("softmax_backward_data", ()), True, None)
 
     assert OnTheCpu(tmp_path).run(Request(program, avoid=(avoid,))).verdict == "avoided"
+
+
+def test_a_kernel_that_an_op_misuses_is_not_blamed(tmp_path):
+    out = Input("out", (1, 2, 2, 1), layout=Layout("channels_last"), written=True)
+    call = Call("y", "torch.matmul", (Ref("a"), Ref("b")), {"out": Ref("out")}, (1, 2, 2, 1))
+    program = Program((Input("a", (1, 2, 2, 1)), Input("b", (1, 1)), out, call))
+    runner = OnTheCpu(tmp_path)
+    seen = case(program, failure=runner.run(Request(program)).failure)
+
+    assert locate(Trial(runner, seen, Budget())).kernel.name == "torch.matmul"
+
+
+@pytest.mark.parametrize(("launches", "verdict"), [(1, "avoided"), (3, "passed")])
+def test_an_error_that_needs_its_op_steers_no_other(tmp_path, launches, verdict):
+    site = Site(Kernel("softmax", {}), Focus("y"), launches)
+    finding = new_finding("confirmed", case(unary("F.softmin", dim=-1), "error"))
+    avoid = avoid_of(replace(finding, site=site, rule=Rule("softmax", ())), everywhere=True)
+    watch_all = Avoid("other", Rule("tanh", ()), True, None)
+
+    def outcome(program):
+        return OnTheCpu(tmp_path).run(Request(program, avoid=(avoid, watch_all))).verdict
+
+    assert (outcome(finding.case.program), outcome(unary(dim=-1))) == ("avoided", verdict)
 
 
 def test_an_error_that_only_watching_causes_is_no_finding(tmp_path):

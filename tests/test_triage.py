@@ -255,3 +255,15 @@ def test_patchy_findings_that_need_the_same_layout_are_one(patchy):
     second = explained(9, Condition("width", ">", (8,)), False, Layout("transposed"))
 
     assert same_fault(first, second) == patchy
+
+
+@pytest.mark.parametrize(("layout", "is_one"), [(Layout("transposed"), True), (PLAIN, False)])
+def test_an_op_that_needs_a_strided_out_to_fail_has_one_fault(layout, is_one):
+    def into_out(symptom):
+        finding = explained(3, Condition("width", "<", (4,)), False)
+        x, call = finding.case.program.steps
+        out = replace(x, name="out", layout=layout, written=True)
+        steps = x, out, replace(call, kwargs={"out": Ref("out")})
+        return replace(finding, case=case(replace(finding.case.program, steps=steps), symptom))
+
+    assert same_fault(into_out("wrong"), into_out("crash")) == is_one

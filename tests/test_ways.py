@@ -221,18 +221,16 @@ def test_a_missing_wait_between_streams_is_found_and_shrunk(lemon):
         lemon.having("script"), "--only=streams", "--dtype=float32", "--triage-budget=15s"
     )
 
-    finding = lemon.findings()[0]
-    assert "on a side stream" in finding["title"]
+    (finding,) = lemon.findings()
+    assert finding["title"] == "neg on a side stream: gives wrong values"
     assert finding["script"] == "fails"
     assert lemon.python(lemon.corpus / finding["id"] / "repro.py", LEMON_FAULTS="").stdout == "ok\n"
 
 
 def test_a_bug_that_the_cpu_shares_is_torchs_own(lemon):
-    process = lemon.fuzz(
-        "--only=floor_divide", "--dtype=bfloat16", "--fail-on-finding", "--duration=3s"
-    )
+    flags = "--only=floor_divide", "--dtype=bfloat16", "--fail-on-finding"
+    lemon.fuzz_until(lambda: lemon.findings("upstream/"), *flags)
 
-    assert process.wait(120) == 0, lemon.output
     assert "Torch's own bugs" in lemon.output
     assert not lemon.findings()
 

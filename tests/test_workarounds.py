@@ -30,7 +30,7 @@ assert torch.allclose(norm.to("lemon")(x[:, :256]).cpu(), expected, atol=1e-5)
 def test_the_module_mends_every_spelling_in_every_thread(lemon):
     lemon.plant("softmax_wide_abort", "layer_norm_wave64")
     only = "--only=F.softmax,layer_norm"
-    lemon.fuzz_until(lemon.having("workarounds_tried", 2), only)
+    lemon.fuzz_until(lemon.having("workarounds_tried", 2), only, "--dtype=fp32,fp16")
     assert {finding["workaround"]["kind"] for finding in lemon.findings()} == {"formula"}
     (tensors,) = [json.loads(path.read_text()) for path in lemon.corpus.glob("*/tensors.json")]
     assert tensors["got"]["values"] != tensors["expected"]["values"]

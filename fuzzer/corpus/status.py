@@ -37,7 +37,7 @@ class Tally(Struct):
             cell.verdicts[one.verdict] = cell.verdicts.get(one.verdict, 0) + 1
             if one.verdict == "passed":
                 cell.largest = max(cell.largest, one.elements)
-        if outcome.verdict in ("lost", "fuzzer error") and not outcome.checked:
+        if outcome.verdict in ("lost", "fuzzer error", "avoided") and not outcome.checked:
             self.steps[outcome.verdict] = self.steps.get(outcome.verdict, 0) + 1
         if outcome.reason and outcome.verdict != "avoided":
             reason = f"{outcome.verdict}: {outcome.reason}"[:160]

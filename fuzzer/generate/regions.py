@@ -9,7 +9,7 @@ from fuzzer.generate.strategy import FLOATS, Strategy
 from fuzzer.ops.table import OPS
 from fuzzer.program.steps import Call, Region
 
-_NAMES: dict[Region, str] = {"stream": "streams", "compile": "compile", "graph": "graphs"}
+STRATEGY_NAMES: dict[Region, str] = {"stream": "streams", "compile": "compile", "graph": "graphs"}
 
 
 def strategies_over(known: Sequence[Strategy]) -> list[Strategy]:
@@ -36,7 +36,7 @@ def strategies_over(known: Sequence[Strategy]) -> list[Strategy]:
             False,
             region,
         )
-        for region, name in _NAMES.items()
+        for region, name in STRATEGY_NAMES.items()
     ]
 
 

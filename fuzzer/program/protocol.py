@@ -20,6 +20,7 @@ class Avoid(Struct, frozen=True):
     rule: Rule
     fatal: bool
     ops: tuple[str, ...] | None  # The ops whose kernels to watch for it. None: all.
+    confined: bool = False  # It holds only inside those ops.
 
 
 class Focus(Struct, frozen=True, omit_defaults=True):

@@ -8,6 +8,7 @@ from fuzzer.corpus.finding import Finding
 from fuzzer.program.cases import Case
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.rules import Clause, Point, Rule
+from fuzzer.program.steps import Ref
 from fuzzer.rules.fit import Fit, fit
 from fuzzer.rules.relevance import irrelevant_features, prerequisites, trust_in_passes
 
@@ -46,8 +47,12 @@ def _need_one_layout(known: Finding, new: Finding) -> bool:
 
     A shrunk case keeps an odd layout only if it needs it. Two crisp rules must also agree.
     """
+    if known.rule is None:
+        return False
+    if (op := _op_with_odd_out(known)) and op == _op_with_odd_out(new):
+        return True
     first, second = (_odd_operands(one) for one in (known, new))
-    if not first or first != second or known.rule is None:
+    if not first or first != second:
         return False
     rules = [one.rule for one in (known, new) if one.rule]
     is_written = all(operand in ("out", "target") for _, operand in first)
@@ -56,6 +61,14 @@ def _need_one_layout(known: Finding, new: Finding) -> bool:
         or any(rule.patchy for rule in rules)
         or (new.rule is not None and new.rule.clauses == known.rule.clauses)
     )
+
+
+def _op_with_odd_out(finding: Finding) -> str | None:
+    """The program also knows the strides of axes of size 1, which a kernel's features leave out."""
+    program, failure = finding.case.program, finding.case.failure
+    odd = [Ref(step.name) for step in program.inputs() if step.layout != PLAIN]
+    calls = (call for call in program.calls() if call.name == failure.step)
+    return next((call.op for call in calls if call.kwargs.get("out") in odd), None)
 
 
 def _odd_operands(finding: Finding) -> set[tuple[str, str]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fuzzer.corpus.finding import Finding, Key
+from fuzzer.generate.regions import STRATEGY_NAMES
 from fuzzer.generate.schedule import INTO_OUT
 from fuzzer.program.stacks import Stack
 from fuzzer.supervisor.findings import Findings
@@ -238,6 +239,12 @@ class Queue:
             if job.hangs or job.finding.takedowns or alike[failure.signature()] >= _MOST_ALIKE:
                 ops.add(failure.op)
         ops |= {one.case.failure.op for one in self.harmful(findings) if one.rule is None}
+        # A fault of the region itself would be met again in every op.
+        ops |= {
+            STRATEGY_NAMES[one.case.failure.region]
+            for one in findings.seen(self._stack.device)
+            if one.case.failure.region and len(one.ops) > _MOST_ALIKE
+        }
         # Torch's own stray writes would spoil other cases, and the device would be blamed.
         stray = (
             one for one in findings.by_key.values() if one.upstream and writes_into_out(one.case)

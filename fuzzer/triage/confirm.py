@@ -1,6 +1,7 @@
 """Makes a failure recur in a fresh worker: as it is, by repetition, or after the worker's history."""
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 
@@ -11,13 +12,15 @@ from fuzzer.program.cases import Case, Rate
 from fuzzer.program.outcomes import BETWEEN_CALLS, SILENT, Failure, Outcome
 from fuzzer.program.protocol import Avoid, Request, Wait
 from fuzzer.program.rules import Rule
-from fuzzer.program.steps import Action, Call, Input, Loop, Program
+from fuzzer.program.sizes import Size, shape_of
+from fuzzer.program.steps import Action, Call, Input, Loop, Program, Ref
 from fuzzer.triage.trial import Budget, OnOther, Runs, Spent, careful, wait_for
 
 _REPEAT_SECONDS = 4.0
 _REPEATS = 1000
 _RECENT_PROGRAMS = 256  # That may have set off a delayed death.
 _CHEAP = 2**22
+_PLAINEST_OP = "torch.neg"
 _PAUSE = Action("pause", "pause")
 _NOTHING = Avoid("", Rule("", ()), True, None)
 
@@ -93,6 +96,9 @@ class Confirmation:
         failure = self._fresh(careful(program)).failure
         if failure and failure.instead:
             return self._directly(failure.instead) or self._case(program, failure)
+        if failure and (plainest := _plainest_in_its_region(program, failure)):
+            if (case := self._directly(plainest)) and case.matches(failure):
+                return case
         if failure and failure.symptom == "hang":
             failure = self._fresh(careful(program), "long").failure
             if failure is None and self._fresh(careful(program)).failure is None:
@@ -188,6 +194,17 @@ class Confirmation:
                         start += chunk
                 chunk //= 2
         return self._directly(edits.after(needed, program)) if needed else None
+
+
+def _plainest_in_its_region(program: Program, failure: Failure) -> Program | None:
+    """A missing wait between streams spoils every op, and is still one fault."""
+    if not (failure.region and failure.mismatch) or failure.op == _PLAINEST_OP:
+        return None
+    shapes = [shape_of(call.shape or (), program.sizes) for call in program.calls() if call.region]
+    length = max(map(math.prod, (failure.mismatch.shape, *shapes)))
+    x = Input("x", (Size("length"),))
+    call = Call("y", _PLAINEST_OP, (Ref("x"),), shape=x.shape, region=failure.region)
+    return Program((x, call), {"length": length}, dtype=program.dtype)
 
 
 def _once(program: Program) -> Program:

@@ -33,6 +33,10 @@ def locate(trial: Trial) -> Site | None:
         own = [kernel for kernel in inner if not kernel.by_oracle]
         if failure.phase in ("download", "upload"):
             return Site(kernels[-1], focus)
+        # If it raises on the CPU too, the op has given its kernel bad arguments.
+        may_be_misused = failure.symptom == "error" and len(own) > 1 and not trial.runner.takedowns
+        if may_be_misused and trial.fails(program, replace(focus, only="")):
+            return Site(public, replace(focus, inside=False))
         if own and (not trial.case.silent or len(own) == 1):
             return Site(own[-1], focus, launches=len(own))
         return (own and _by_isolation(trial, focus, own)) or Site(

@@ -71,6 +71,10 @@ def avoid_of(finding: Finding, everywhere: bool = False) -> Avoid | None:
     fatal = not all(way.startswith(("wrong", "imprecise")) for way in finding.case.all_ways)
     if finding.rule is None or (finding.is_apart and not fatal):  # Steering would hide real faults.
         return None
+    # A kernel that fails only inside one op may be innocent, and every program may launch it.
+    is_harmless = finding.case.failure.symptom == "error" and not finding.takedowns
+    if is_harmless and finding.site and not finding.site.is_direct:
+        return Avoid(finding.id, finding.rule, fatal, finding.ops, confined=True)
     costly = fatal or finding.rule.after  # To meet again through another op.
     return Avoid(finding.id, finding.rule, fatal, None if everywhere or costly else finding.ops)
 

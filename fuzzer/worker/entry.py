@@ -12,7 +12,10 @@ from fuzzer.program.protocol import WorkerSettings
 
 
 def main(connection: Any, packed_settings: bytes, progress_path: str, output_path: str) -> None:
-    output = os.open(output_path, os.O_WRONLY | os.O_APPEND)
+    try:
+        output = os.open(output_path, os.O_WRONLY | os.O_APPEND)
+    except FileNotFoundError:  # The run ended while this worker was starting.
+        os._exit(0)
     os.dup2(output, 1)
     os.dup2(output, 2)
     platforms.become_disposable()

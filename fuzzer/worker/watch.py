@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from fuzzer.program.progress import Progress
 from fuzzer.program.protocol import Avoid, Focus, Request
 from fuzzer.program.rules import CALLS, RESULT, Clause, Features, Kernel
-from fuzzer.program.steps import Action, Step, label
+from fuzzer.program.steps import Action, Step, label, op_of
 from fuzzer.runtime import kernels, recipes
 from fuzzer.runtime.features import downloaded, features_of, result_size
 from fuzzer.runtime.recipes import viewed_like
@@ -39,7 +39,7 @@ class Watch(kernels.Interceptor):
         self._launches_in_step: Counter[str] = Counter()
         self._focus: Focus | None = None
         self._focused = self._backward = self._deferred = False
-        self._step_label = ""
+        self._step_label = self._op = ""
         self._struck: Avoided | None = None
 
     def prepare(self, request: Request) -> None:
@@ -56,7 +56,7 @@ class Watch(kernels.Interceptor):
 
     def begin(self, step: Step) -> None:
         self._earlier_steps.add(self._step_label)
-        self._step_label, self._backward = label(step), False
+        self._step_label, self._op, self._backward = label(step), op_of(step), False
         self._focused = self._focus is not None and self._focus.step == step.name
         if isinstance(step, Action):
             for actions in self._actions_since.values():
@@ -126,6 +126,8 @@ class Watch(kernels.Interceptor):
             return all(c.holds(features) for c in clause)
 
         for avoid in self._avoid[name]:
+            if avoid.confined and self._op not in (avoid.ops or ()):
+                continue
             counts = avoid.rule.mentions(CALLS)
             rule = avoid.rule.without(CALLS) if counts else avoid.rule
             if not before.issuperset(rule.after) or not any(map(is_inside, rule.clauses)):
