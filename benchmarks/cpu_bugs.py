@@ -180,6 +180,28 @@ def conv1d_gradient_with_many_filters():
     return gradient(lambda x: F.conv1d(x, weight, stride=2), x, outer), x * 12289
 
 
+def max_pool2d_of_channels_last_bytes():
+    x = torch.ones(1, 2, 12, 12, dtype=torch.uint8).contiguous(memory_format=LAST)
+    return F.max_pool2d(x, 2), torch.ones(1, 2, 6, 6)
+
+
+def nll_loss_of_many_half_rows():
+    x, target = torch.full((70000, 1), -0.25).half(), torch.zeros(70000, dtype=torch.int64)
+    return F.nll_loss(x, target), torch.tensor(0.25)
+
+
+def dilated_conv2d_gradient_in_bfloat16():
+    x, outer = torch.randn(2, 1, 2, 2, 64).bfloat16()
+    x, weight = x.contiguous(memory_format=LAST), torch.ones(2, 1, 1, 1).bfloat16()
+    got = gradient(lambda weight: F.conv2d(x, weight, groups=2, dilation=2), weight, outer)
+    return got.flatten(), (x.double() * outer).sum((0, 2, 3))
+
+
+def matmul_into_a_channels_last_out():
+    a, b = torch.randn(1, 2, 2, 1), torch.randn(1, 1)
+    return torch.matmul(a, b, out=torch.zeros(1, 2, 1, 2).movedim(-1, 1)), a * b
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:
