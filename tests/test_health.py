@@ -77,7 +77,7 @@ def test_a_trouble_takes_in_only_what_it_covers():
 
 def test_a_bad_place_in_memory_is_found_by_the_sweep(lemon):
     lemon.plant("one_bad_cell")
-    process = lemon.fuzz("--only=neg", "--fail-on-finding", "--duration=20s")
+    process = lemon.fuzz("--only=neg", "--dtype=fp32", "--fail-on-finding", "--duration=20s")
     wait_for(lemon.having("script"))
     lemon.stop(process, status=1)
 

@@ -75,6 +75,13 @@ def test_an_error_that_needs_its_op_steers_no_other(tmp_path, launches, verdict)
     assert (outcome(finding.case.program), outcome(unary(dim=-1))) == ("avoided", verdict)
 
 
+@pytest.mark.parametrize(("kernel", "steers"), [("upload", False), ("softmax", True)])
+def test_a_transfer_with_no_rule_does_not_stop_all_testing(kernel, steers):
+    finding = replace(new_finding("confirmed", case(unary(dim=-1))), rule=Rule(kernel, ()))
+
+    assert (avoid_of(finding) is not None) == steers
+
+
 def test_an_error_that_only_watching_causes_is_no_finding(tmp_path):
     out = Input("out", (2, 4, 3), layout=Layout("transposed"), written=True)
     call = Call("y", "torch.matmul", (Ref("a"), Ref("b")), {"out": Ref("out")}, (2, 4, 3))

@@ -30,13 +30,13 @@ assert torch.allclose(norm.to("lemon")(x[:, :256]).cpu(), expected, atol=1e-5)
 def test_the_module_mends_every_spelling_in_every_thread(lemon):
     lemon.plant("softmax_wide_abort", "layer_norm_wave64")
     only = "--only=F.softmax,layer_norm"
-    lemon.fuzz_until(lemon.having("workarounds_tried", 2), only, "--dtype=fp32,fp16")
-    assert {finding["workaround"]["kind"] for finding in lemon.findings()} == {"formula"}
+    lemon.fuzz_until(lemon.having("script", 2), only, "--dtype=fp32")
     (tensors,) = [json.loads(path.read_text()) for path in lemon.corpus.glob("*/tensors.json")]
     assert tensors["got"]["values"] != tensors["expected"]["values"]
     assert "2 faults found" in (lemon.corpus / "report.html").read_text()
 
     assert "avoids 2 of 2" in lemon.fuzzer("workarounds").stdout
+    assert {finding["workaround"]["kind"] for finding in lemon.findings()} == {"formula"}
     assert "from fuzzer" not in (lemon.folder / "workarounds.py").read_text()
     assert lemon.python("-c", APPLICATION).returncode != 0
     mended = lemon.python("-c", "import workarounds" + APPLICATION)

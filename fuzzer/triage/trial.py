@@ -19,6 +19,7 @@ from fuzzer.settings import Settings, seconds
 Relatives = Callable[[str], Sequence[Program]]  # Lone calls of an op, and of its family.
 OnOther = Callable[[Program, Failure], None]
 MOST_TAKEDOWNS = 3
+_TRANSFERS = ("upload", "download")
 
 
 class Runs(Protocol):
@@ -71,9 +72,12 @@ def avoid_of(finding: Finding, everywhere: bool = False) -> Avoid | None:
     fatal = not all(way.startswith(("wrong", "imprecise")) for way in finding.case.all_ways)
     if finding.rule is None or (finding.is_apart and not fatal):  # Steering would hide real faults.
         return None
+    is_harmless = finding.case.failure.symptom != "hang" and not finding.takedowns
+    if is_harmless and finding.rule.kernel in _TRANSFERS and not any(finding.rule.clauses):
+        return None  # Every program has these, so nothing else would be tested.
     # A kernel that fails only inside one op may be innocent, and every program may launch it.
-    is_harmless = finding.case.failure.symptom == "error" and not finding.takedowns
-    if is_harmless and finding.site and not finding.site.is_direct:
+    raises = is_harmless and finding.case.failure.symptom == "error"
+    if raises and finding.site and not finding.site.is_direct:
         return Avoid(finding.id, finding.rule, fatal, finding.ops, confined=True)
     costly = fatal or finding.rule.after  # To meet again through another op.
     return Avoid(finding.id, finding.rule, fatal, None if everywhere or costly else finding.ops)
