@@ -219,18 +219,20 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _corpus_flags(command("status", "what the run is doing, or how it ended", json=True))
     _worker_flags(command("doctor", "check the set-up, and try the main ops once in each dtype"))
-    service = command("service", "run every night under systemd")
+    service = command("service", "run every night, under systemd, Task Scheduler or launchd")
     actions = service.add_subparsers(dest="action", metavar="ACTION", required=True)
-    install = actions.add_parser("install", help="write the units; it takes the flags of `run`")
+    install = actions.add_parser("install", help="write the files; it takes the flags of `run`")
     _run_flags(install)
     install.add_argument("--at", default="23:00", metavar="HH:MM", help="when to start (23:00)")
-    install.add_argument("--print", action="store_true", help="show the units, and write nothing")
+    install.add_argument("--print", action="store_true", help="show the files, and write nothing")
     for action in (
         install,
-        actions.add_parser("uninstall", help="remove the units, and keep the corpus"),
+        actions.add_parser("uninstall", help="remove the files, and keep the corpus"),
     ):
-        action.add_argument("--system", action="store_true", help="system units, not the user's")
-        action.add_argument("--folder", type=Path, metavar="DIR", help="where the units go")
+        action.add_argument(
+            "--system", action="store_true", help="systemd's system units, not the user's"
+        )
+        action.add_argument("--folder", type=Path, metavar="DIR", help="where the files go")
     strategies = command("strategies", "see the built-in ops, or add your own")
     actions = strategies.add_subparsers(dest="action", metavar="ACTION", required=True)
     _strategies_flag(actions.add_parser("list", help="the ops, by family"))

@@ -23,6 +23,7 @@ from fuzzer.generate import catalogue
 from fuzzer.generate.schedule import Schedule
 from fuzzer.ops.table import OPS
 from fuzzer.render import junit
+from fuzzer.service.awake import kept_awake
 from fuzzer.service.notify import Notifier
 from fuzzer.settings import Settings
 from fuzzer.supervisor.findings import Findings
@@ -46,7 +47,7 @@ def main(options: argparse.Namespace) -> int:
     for number in platforms.stop_signals():
         signal.signal(number, lambda *_: setattr(run, "interrupted", True))
     notifier.send(ready=1, status="starting")
-    with _progress() as show, _refreshing_the_report(run):
+    with kept_awake(), _progress() as show, _refreshing_the_report(run):
 
         def on_tick() -> None:
             notifier.send(watchdog=1, status=run.line())

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,27 +11,27 @@ from fuzzer.corpus.store import Corpus
 from fuzzer.errors import UsageError
 from fuzzer.generate import catalogue
 from fuzzer.pool import devices
-from fuzzer.service import units
+from fuzzer.service import tasks, units
+from fuzzer.service.night import MARK, Night, Scheduler, of_the_stack, time_of_day
 from fuzzer.settings import PATH_SETTINGS, Settings
 
 _FLAGS = {"devices": "device", "dtypes": "dtype", "trace": "from"}
-_MARK = "# Written by `fuzzer service install`"
 
 
 def main(options: argparse.Namespace) -> int:
-    folder = options.folder or units.folder(options.system)
-    control = "sudo systemctl" if options.system else "systemctl --user"
+    scheduler = _scheduler(options)
     if options.action == "uninstall":
-        return _uninstall(folder, control)
-    settings = settings_from(options)
+        return _uninstall(scheduler)
+    settings, folder = settings_from(options), scheduler.folder
     catalogue.chosen(settings.strategies, settings.only, settings.skip)
     devices.check_setup(settings)
     Corpus(Path(settings.corpus)).check_writable()
-    texts = units.render(
-        list(_arguments(options, settings)), os.environ, options.at, options.system
-    )
+    arguments = list(_arguments(options, settings))
+    night = Night(arguments, of_the_stack(os.environ), time_of_day(options.at))
+    is_systemd = "fuzzer.timer" in scheduler.names
+    texts = units.render(night, options.system) if is_systemd else tasks.render(night, scheduler)
     if not options.print:
-        _refuse_strangers(folder)
+        _refuse_strangers(scheduler)
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -39,11 +40,15 @@ def main(options: argparse.Namespace) -> int:
         if not options.print:
             write_output(folder / name, text)
         print(f"# {'Would write' if options.print else 'Wrote'} {folder / name}\n{text}")
-    print(f"# To start it every night, and now:\n{control} daemon-reload")
-    print(f"{control} enable --now fuzzer.timer\n{control} start fuzzer.service")
-    if not options.system:
-        print("loginctl enable-linger  # So that it runs while you are logged out.")
+    print("# To start it every night, and now:", *scheduler.starting, sep="\n")
     return 0
+
+
+def _scheduler(options: argparse.Namespace) -> Scheduler:
+    other = {"win32": tasks.task_scheduler, "darwin": tasks.launchd}.get(sys.platform)
+    if other and options.system:
+        raise UsageError("--system is for systemd. Here the GPU needs your own session")
+    return other(options.folder) if other else units.scheduler(options.folder, options.system)
 
 
 def _arguments(options: argparse.Namespace, settings: Settings) -> Iterator[str]:
@@ -63,15 +68,15 @@ def _arguments(options: argparse.Namespace, settings: Settings) -> Iterator[str]
                 yield f"{flag}={Path(text).absolute() if is_path else text}"
 
 
-def _refuse_strangers(folder: Path) -> None:
-    for path in (folder / name for name in units.NAMES):
-        if path.exists() and not path.read_text("utf-8", "replace").startswith(_MARK):
+def _refuse_strangers(scheduler: Scheduler) -> None:
+    for path in (scheduler.folder / name for name in scheduler.names):
+        if path.exists() and MARK not in path.read_text("utf-8", "replace")[:400]:
             raise UsageError(f"{path} was not written by this command; move it away first")
 
 
-def _uninstall(folder: Path, control: str) -> int:
-    _refuse_strangers(folder)
-    paths = [folder / "timers.target.wants/fuzzer.timer", *(folder / name for name in units.NAMES)]
+def _uninstall(scheduler: Scheduler) -> int:
+    _refuse_strangers(scheduler)
+    paths = [scheduler.folder / name for name in (*scheduler.links, *scheduler.names)]
     present = [path for path in paths if os.path.lexists(path)]
     for path in present:
         try:
@@ -80,8 +85,7 @@ def _uninstall(folder: Path, control: str) -> int:
             raise UsageError(f"cannot remove {path}: {error.strerror}") from None
         print(f"Removed {path}")
     if present:
-        print(f"The corpus is kept. To finish:\n{control} stop fuzzer.timer fuzzer.service")
-        print(f"{control} daemon-reload")
+        print("The corpus is kept. To finish:", *scheduler.stopping, sep="\n")
     else:
-        print(f"No units are installed in {folder}.")
+        print(f"Nothing is installed in {scheduler.folder}.")
     return 0

@@ -1,1 +1,1 @@
-"""Runs the fuzzer every night under systemd."""
+"""Runs the fuzzer every night."""

@@ -5,29 +5,29 @@ import os
 import re
 import string
 import sys
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fuzzer.backends.switches import SWITCHES
 from fuzzer.errors import UsageError
 from fuzzer.resources import bundled
+from fuzzer.service.night import MARK, Night, Scheduler
 
-NAMES = "fuzzer.service", "fuzzer.timer"
-# Where the interpreter, its libraries and the GPU's toolchain are found.
-_SEARCH_PATHS = "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_PATH", "CUDA_HOME"
+_NAMES = "fuzzer.service", "fuzzer-due.service", "fuzzer.timer"
 # A user's manager can't set these up without a user namespace, which loses the render group.
-_SYSTEM_HARDENING = """ProtectSystem=full
-ProtectControlGroups=yes
-ProtectKernelTunables=yes
-ProtectKernelModules=yes
-ProtectHostname=yes
-CapabilityBoundingSet="""
+_SYSTEM_HARDENING = "ProtectSystem=full\nProtectControlGroups=yes"
 
 
-def folder(system: bool) -> Path:
-    if system:
-        return Path("/etc/systemd/system")
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user")
+def scheduler(folder: Path | None, system: bool) -> Scheduler:
+    control = "sudo systemctl" if system else "systemctl --user"
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user")
+    linger = ["loginctl enable-linger  # So that it runs while you are logged out."] * (not system)
+    verbs = "daemon-reload", "enable --now fuzzer.timer", "start fuzzer.service"
+    return Scheduler(
+        folder or (Path("/etc/systemd/system") if system else own),
+        _NAMES,
+        [*(f"{control} {verb}" for verb in verbs), *linger],
+        [f"{control} stop fuzzer.timer fuzzer.service", f"{control} daemon-reload"],
+        ["timers.target.wants/fuzzer.timer"],
+    )
 
 
 def _literal(text: str) -> str:
@@ -40,33 +40,33 @@ def _quoted(text: str) -> str:
     return '"' + _literal(text).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def render(
-    arguments: Sequence[str], env: Mapping[str, str], time: str, system: bool
-) -> dict[str, str]:
-    if not (clock := re.fullmatch(r"([01]?\d|2[0-3]):([0-5]\d)", time.strip())):
-        raise UsageError(f"{time!r} is not a time of day, like 23:00")
-    kept = {name: env[name] for name in (*sorted(SWITCHES), *_SEARCH_PATHS) if name in env}
+def _python(*arguments: str) -> str:
+    words = [sys.executable, "-m", *arguments]
     # Through env, because systemd refuses quotes and backslashes in the executable's own path.
-    words = [sys.executable, "-m", "fuzzer", "run", *arguments]
     if re.search(r"""["'\\$]""", sys.executable):
         words.insert(0, "/usr/bin/env")
-    user = env.get("SUDO_USER") or getpass.getuser()
+    return " ".join(_quoted(word).replace("$", "$$") for word in words)
+
+
+def render(night: Night, system: bool) -> dict[str, str]:
+    user = os.environ.get("SUDO_USER") or getpass.getuser()
     values = {
         "account": f"User={_literal(user)}" if system else "",
-        "folder": _literal(os.getcwd()).rstrip("/")
-        + "/",  # A final space or backslash would be syntax.
-        "environment": "\n".join(f"Environment={_quoted(f'{k}={v}')}" for k, v in kept.items()),
-        "command": " ".join(_quoted(word).replace("$", "$$") for word in words),
+        # A final space or backslash would be syntax.
+        "folder": _literal(os.getcwd()).rstrip("/") + "/",
+        "environment": "\n".join(
+            f"Environment={_quoted(f'{name}={value}')}" for name, value in night.env.items()
+        ),
+        "command": _python("fuzzer", "run", *night.arguments),
+        "is_due": _python("fuzzer.service.due", night.time),
+        "control": "+systemctl" if system else "systemctl --user",  # With +, as root.
         "system_hardening": _SYSTEM_HARDENING if system else "",
-        "time": f"{int(clock[1]):02}:{clock[2]}:00",
+        "time": night.time,
     }
-    templates = {name: (bundled("systemd") / name).read_text("utf-8") for name in NAMES}
-    return {
-        name: "# Written by `fuzzer service install`.\n"
-        + string.Template(re.sub(r"\A# .*\n", "", text))
-        .substitute(values)
-        .replace("notify\n\n", "notify\n")
-        .rstrip()
-        + "\n"
-        for name, text in templates.items()
-    }
+    empty = "|".join(name for name, value in values.items() if not value)
+    texts = {}
+    for name in _NAMES:
+        template = (bundled("systemd") / name).read_text("utf-8")
+        template = re.sub(rf"\A# .*\n|\$\{{({empty})\}}\n", "", template)
+        texts[name] = f"# {MARK}.\n{string.Template(template).substitute(values)}"
+    return texts
