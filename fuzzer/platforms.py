@@ -13,6 +13,7 @@ import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
 _NO_ERROR_DIALOGS = 0x8003  # SEM_FAILCRITICALERRORS, SEM_NOGPFAULTERRORBOX, SEM_NOOPENFILEERRORBOX
+OWN_GROUP = 0x200 if sys.platform == "win32" else 0  # A child with it gets no Ctrl-C.
 _WINDOWS_EXITS = {
     0xC0000005: "STATUS_ACCESS_VIOLATION",
     0xC000001D: "STATUS_ILLEGAL_INSTRUCTION",
@@ -80,6 +81,21 @@ def become_disposable() -> None:
 def ask_for_stack(process: psutil.Process) -> None:
     if sys.platform != "win32":
         process.send_signal(signal.SIGUSR1)
+
+
+def has_display() -> bool:
+    if sys.platform != "linux":
+        return True
+    with contextlib.suppress(OSError):
+        connectors = Path("/sys/class/drm").glob("*/enabled")
+        if any(path.read_text().strip() == "enabled" for path in connectors):
+            return True
+    return any(Path("/tmp/.X11-unix").glob("X*"))  # NVIDIA's driver may list no connectors.
+
+
+def is_on_a_core(status: str) -> bool:
+    """Elsewhere psutil calls every live process "running"."""
+    return sys.platform == "linux" and status == psutil.STATUS_RUNNING
 
 
 def usable_cores() -> int:

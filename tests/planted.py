@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 
 import torch
 from lemon import device, faults
@@ -211,3 +212,27 @@ def one_bad_cell(call):
         _blocks.setdefault(call.out.data_ptr(), len(_blocks))
         if _blocks[call.out.data_ptr()] == 2:
             return lambda: call.out.view(-1)[77].bitwise_xor_(64)
+
+
+_shapes = set()
+
+
+@fault("convolution")
+def each_shape_compiles(call):
+    """Healthy, as MIOpen is."""
+    key = tuple(getattr(arg, "shape", None) or str(arg) for arg in call.args[:2] + call.args[3:])
+    if (key, call.out.dtype) not in _shapes:
+        _shapes.add((key, call.out.dtype))
+        return lambda: time.sleep(float(os.environ["COMPILE_SECONDS"]))
+
+
+@fault("relu")
+def relu_prints_notices(call):
+    notice = "rocBLAS warning: no match in TensileLibrary_lazy_gfx1030.dat\ninvalid device function"
+    return lambda: print(notice, file=sys.stderr)
+
+
+@fault("relu")
+def relu_warns_of_its_fallback(call):
+    """Python shows a warning once for each place."""
+    return lambda: warnings.warn("relu is falling back to run on the CPU.", stacklevel=1)

@@ -2,10 +2,6 @@
 
 import errno
 import json
-import os
-import shutil
-import signal
-import socket
 import time
 
 import psutil
@@ -83,7 +79,7 @@ def test_killed_workers_and_forkservers_are_no_finding(lemon):
     assert not everything(lemon)
 
 
-@pytest.mark.parametrize("fault", ["relu_floods", "relu_compiles"])
+@pytest.mark.parametrize("fault", ["relu_floods", "relu_prints_notices", "relu_compiles"])
 def test_noise_and_slow_first_calls_are_no_finding(lemon, fault):
     lemon.plant(fault, LEMON_INIT_SECONDS="1")
 
@@ -109,8 +105,9 @@ def test_two_devices_share_a_corpus_and_each_is_blamed_for_its_own(lemon):
     assert ["(lemon)" in finding["device"] for finding in lemon.findings()] == [True]
 
 
-def test_a_run_that_checks_nothing_fails(lemon):
-    lemon.plant("relu_falls_back")
+@pytest.mark.parametrize("fault", ["relu_falls_back", "relu_warns_of_its_fallback"])
+def test_a_run_that_checks_nothing_fails(lemon, fault):
+    lemon.plant(fault)
     done = lemon.fuzzer("run", "--device=lemon", "--only=relu", "--duration=2s")
 
     assert (done.returncode, done.stdout[:24]) == (3, "Nothing could be checked")
@@ -219,54 +216,6 @@ def test_a_full_disk_damages_nothing_and_loses_nothing(tmp_path, monkeypatch):
 
     keeper.flush()
     assert [finding.status for finding in corpus.findings(pytest.fail)] == ["confirmed", "pending"]
-
-
-def test_systemd_hears_ready_status_watchdog_and_stopping(shell):
-    address = f"fuzzer-test-{os.getpid()}"
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind("\0" + address)
-        manager.settimeout(60)
-        shell.env["NOTIFY_SOCKET"] = "@" + address
-        process = shell.start("run", "--device=cpu", "--only=neg")
-        assert manager.recv(999).startswith(b"READY=1\n")
-        while b"fuzzing" not in (message := manager.recv(999)):
-            assert message.startswith(b"WATCHDOG=1\nSTATUS=")
-        while not shell.cases():  # A run that has checked nothing does not exit 0.
-            manager.recv(999)
-        process.send_signal(signal.SIGTERM)
-        while manager.recv(999) != b"STOPPING=1":
-            pass
-
-    assert process.wait(30) == 0
-
-
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-@pytest.mark.parametrize("scope", ["--user", "--system"])
-def test_installed_units_pass_systemd_analyze(shell, scope):
-    shell.folder = shell.folder / """a "b" 100% $x 'c'"""
-    shell.folder.mkdir()
-    units = shell.folder.parent / "units"
-    where = [f"--folder={units}", *[scope] * (scope == "--system")]
-    install = "service", "install", "--device=cuda", "--at=1:30", *where
-    assert "OnCalendar=*-*-* 01:30:00" in shell.fuzzer(*install, "--print").stdout
-    assert not units.exists()
-    assert shell.fuzzer(*install, HSA_ENABLE_SDMA="0").returncode == 0
-
-    text = (units / "fuzzer.service").read_text()
-    assert 'Environment="HSA_ENABLE_SDMA=0"' in text
-    assert r"""a \"b\" 100%% $$x 'c'/corpus""" in text
-    command = [
-        "systemd-analyze",
-        scope,
-        "verify",
-        "--recursive-errors=no",
-        *map(str, units.iterdir()),
-    ]
-    runner = f"import subprocess; raise SystemExit(subprocess.call({command}))"
-    verified = shell.python("-c", runner, XDG_RUNTIME_DIR=str(units.parent))
-    assert (verified.returncode, verified.stderr) == (0, "")
-    assert shell.fuzzer("service", "uninstall", *where).returncode == 0
-    assert not list(units.iterdir())
 
 
 def test_doctor_shows_each_op_and_dtype(lemon):

@@ -23,6 +23,22 @@ GPU_NUMERICS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
+class KnownBug:
+    """One that everybody with this backend has."""
+
+    issue: int  # In pytorch/pytorch.
+    reported_for: str  # A version of torch.
+    ops: str
+    saying: str = ""  # Of its error. Without one, it is a wrong result.
+    strided: bool = False  # It needs an operand that is not contiguous.
+    dtypes: str = ""
+
+    def __str__(self) -> str:
+        link = f"https://github.com/pytorch/pytorch/issues/{self.issue}"
+        return f"{link}, reported for torch {self.reported_for}"
+
+
+@dataclass(frozen=True)
 class Backend:
     name: str
     device: str = ""  # Its type in torch.
@@ -37,11 +53,15 @@ class Backend:
 
     sayings: Mapping[Meaning, tuple[str, ...]] = field(default_factory=dict)
     advice: tuple[str, ...] = ()  # What its maintainers ask for.
-    most_workers: int = 8  # Each holds a context, which takes hundreds of megabytes on a GPU.
+    # Each holds a context, and triage adds up to three. With one worker, it adds one.
+    most_workers: int = 4
+    may_drive_a_display: bool = False  # The driver then resets a kernel after about two seconds.
+    known_bugs: tuple[KnownBug, ...] = ()
 
     # The variables that a finding records. Names are exact, as some `HSA_` ones load libraries.
     switches: str = ""
     machine_switches: str = ""  # Never applied: they describe one machine, or lift its limits.
+    prefixes: str = ""  # Of the variables that choose or set up its devices and libraries.
     worker_defaults: Mapping[str, str] = field(default_factory=dict)
 
     # Harmless ones only. With each, the words in the names of the kernels that it can affect.

@@ -25,6 +25,7 @@ BACKEND = Backend(
             "Unsupported dtype",
             "doesn't support",
             "does not support",
+            "requires compiling PyTorch with",
             "unsupported autocast device_type",
             "unexpected keyword argument",  # In an older torch.
         ),
@@ -36,6 +37,7 @@ BACKEND = Backend(
         ),
         "cpu fallback": ("will fall back to run on the CPU",),
     },
+    prefixes="PYTORCH_ TORCH TRITON_",
     switches="PYTORCH_ALLOC_CONF TORCHDYNAMO_DISABLE",
     worker_defaults={
         "THP_MEM_ALLOC_ENABLE": "1",  # Large host tensors get several times cheaper.

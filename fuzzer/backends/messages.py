@@ -23,13 +23,15 @@ def meaning(text: str) -> tuple[Meaning | None, str]:
     return next(found, (None, ""))
 
 
-def telling_line(stderr: str) -> str:
-    """The first line in which a driver reports a fault."""
-    lines = stderr.splitlines()
-    return next(
-        (s.strip() for s in lines if meaning(s)[0] in ("device fault", "missing binary")), ""
-    )
+def telling_line(stderr: str, died: bool = False) -> str:
+    """The first line in which a driver reports a fault. A library that goes on has found its kernel."""
+    faults = ("device fault", "missing binary") if died else ("device fault",)
+    return next((line.strip() for line in stderr.splitlines() if meaning(line)[0] in faults), "")
+
+
+def fallback_sayings() -> list[str]:
+    return [saying for kind, saying in _sayings() if kind == "cpu fallback"]
 
 
 def fell_back(stderr: str) -> bool:
-    return any(saying in stderr for kind, saying in _sayings() if kind == "cpu fallback")
+    return any(saying in stderr for saying in fallback_sayings())

@@ -15,7 +15,7 @@ BACKEND = Backend(
             "HW Exception by GPU node-",
             "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
         ),
-        "missing binary": ("invalid device function", "TensileLibrary"),
+        "missing binary": ("invalid device function", "rocBLAS error: Cannot read"),
         "out of memory": ("HIPBLAS_STATUS_ALLOC_FAILED", "hipErrorOutOfMemory"),
     },
     advice=(
@@ -23,6 +23,9 @@ BACKEND = Backend(
         "For the failing kernel's name, run `AMD_SERIALIZE_KERNEL=3 AMD_LOG_LEVEL=3 python repro.py` "
         "and take the last `ShaderName` line.",
     ),
+    most_workers=1,  # Some cards hang with three or four processes.
+    may_drive_a_display=True,
+    prefixes="HSA_ HIP ROCR_ ROCM_ ROCBLAS_ MIOPEN_ AMD_ GPU_",
     switches="""PYTORCH_HIP_ALLOC_CONF PYTORCH_NO_HIP_MEMORY_CACHING HSA_ENABLE_SDMA HSA_XNACK
         HSA_ENABLE_INTERRUPT HIP_LAUNCH_BLOCKING AMD_SERIALIZE_KERNEL AMD_SERIALIZE_COPY
         GPU_MAX_HW_QUEUES TORCH_BLAS_PREFER_HIPBLASLT ROCBLAS_USE_HIPBLASLT MIOPEN_FIND_MODE

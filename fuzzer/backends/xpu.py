@@ -20,8 +20,12 @@ BACKEND = Backend(
             "can NOT allocate memory block",
         ),
         "unsupported": ("Required aspect fp64 is not supported",),
-        "cpu fallback": ("Aten Op fallback from XPU to CPU",),
+        "cpu fallback": ("Aten Op fallback from XPU to CPU", "is falling back to run on the CPU"),
     },
+    most_workers=2,
+    may_drive_a_display=True,
+    prefixes="ZE_ SYCL_ UR_ ONEAPI_ OCL_ IGC_",
+    worker_defaults={"PYTORCH_DEBUG_XPU_FALLBACK": "1"},  # Or only the first fallback is told of.
     switches="PYTORCH_ENABLE_XPU_FALLBACK SYCL_UR_USE_LEVEL_ZERO_V2",
     machine_switches="ZE_AFFINITY_MASK ONEAPI_DEVICE_SELECTOR UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS",
     workarounds={

@@ -15,6 +15,9 @@ BACKEND = Backend(
         "which writes to `%TEMP%\\zluda`. On Linux: `ZLUDA_CUDA_LIB=<zluda>/libcuda.so "
         "LD_LIBRARY_PATH=<zluda>/trace ZLUDA_LOG_DIR=trace python repro.py`. Attach that folder.",
     ),
+    most_workers=1,  # As on ROCm.
+    may_drive_a_display=True,
+    prefixes="ZLUDA",
     switches="ZLUDA_WAVE64_SLOW_MODE",
     workarounds={Workaround("switch", "ZLUDA_WAVE64_SLOW_MODE=1"): ()},
     borrows=("cuda", "rocm"),

@@ -27,6 +27,7 @@ def summary(finding: Summary) -> dict[str, object]:
         "title": finding.title,
         "imprecise": finding.imprecise,
         "upstream": finding.upstream,
+        "reported": finding.reported or None,
         "rule": (finding.rule and finding.rule.text) or None,
         "workaround": str(finding.workaround) if finding.workaround else None,
         "count": finding.count,
@@ -47,6 +48,7 @@ def lines(findings: Sequence[Summary]) -> list[str]:
         marks: list[str] = [finding.status] * (finding.status != "confirmed")
         marks += ["fixed"] if finding.fixed_on else ["returned"] * finding.returned
         marks += ["torch's own"] * finding.upstream
+        marks += ["known upstream"] * bool(finding.reported)
         marks += ["took the device down"] * bool(finding.takedowns)
         marks += [f"its script {finding.script}"] * (finding.script not in ("", "fails"))
         note = "".join(f"[{mark}] " for mark in marks)

@@ -63,6 +63,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     device: str
     imprecise: bool = False
     upstream: bool = False  # The CPU fails in just the same way, so the bug is torch's own.
+    reported: str = ""  # Where upstream tracks a bug that looks like it.
     count: int = 1
     first_seen: str
     last_seen: str

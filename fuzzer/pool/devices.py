@@ -1,8 +1,11 @@
 """From settings to open devices."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from fuzzer import backends, platforms
 from fuzzer.backends.switches import portable
@@ -15,6 +18,8 @@ from fuzzer.program.protocol import WorkerSettings
 from fuzzer.program.stacks import Stack
 from fuzzer.render.workarounds import switches_in
 from fuzzer.settings import Settings, seconds
+
+_BYTES_PER_WORKER = 2**31  # Its context, a share of triage's, and room for a case.
 
 
 def check_setup(settings: Settings) -> None:
@@ -30,6 +35,28 @@ def check_setup(settings: Settings) -> None:
         raise UsageError(f"the set-up file {settings.setup} is not Python: {error}") from None
 
 
+def usual_workers(stack: Stack, devices: int) -> int:
+    backend = backends.backend_of(stack)
+    fitting = (
+        stack.free_memory // _BYTES_PER_WORKER
+        if stack.own_memory and stack.free_memory
+        else math.inf
+    )
+    return int(max(min(platforms.usable_cores() // devices, backend.most_workers, fitting), 1))
+
+
+def _threads(workers: int, devices: int) -> int:
+    return max(platforms.usable_cores() // (workers * devices), 1)
+
+
+def open_and_fit(pool: Pool, settings: Settings, devices: int) -> None:
+    """Only an open device tells which backend it has, and how much memory."""
+    pool.open().close()
+    if not settings.workers:
+        pool.workers = usual_workers(pool.stack, devices)
+        pool.settings = replace(pool.settings, threads=_threads(pool.workers, devices))
+
+
 def make_pool(
     launcher: Launcher,
     settings: Settings,
@@ -39,9 +66,7 @@ def make_pool(
     flags: dict[str, bool] | None = None,
 ) -> Pool:
     """`switches` and `flags` were recorded elsewhere. The caller's own variables win."""
-    cores = platforms.usable_cores()
-    most = backends.backend_of(Stack(device or "")).most_workers
-    workers = settings.workers or max(min(cores // devices, most), 1)
+    workers = settings.workers or usual_workers(Stack(device or ""), devices)
     module = Path(settings.workarounds).absolute() if settings.workarounds else None
     worker_settings = WorkerSettings(
         device=device,
@@ -52,7 +77,7 @@ def make_pool(
         flags=flags or {},
         strategies=tuple(str(file.absolute()) for file in files_at(settings.strategies)),
         setup=settings.setup and str(Path(settings.setup).absolute()),
-        threads=max(cores // (workers * devices), 1),
+        threads=_threads(workers, devices),
     )
     return Pool(
         launcher,

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from fuzzer import platforms
 from fuzzer.backends import messages
+from fuzzer.pool import janitor
 from fuzzer.pool.growth import GrowthWatch
 from fuzzer.pool.stalls import Patience, StallWatch
 from fuzzer.program.codec import pack, unpack
@@ -52,11 +53,13 @@ class Worker:
         )
         self._handle: psutil.Process | None = None
         self._parent: psutil.Process | None = None
+        self._guard = contextlib.ExitStack()
         self._deadline = math.inf
         self._killed: Program | None = None
         self.slowest = Patience(0, 0)  # The longest device call that did return.
         try:
             self._process.start()
+            self._guard.enter_context(janitor.killing(self._process.pid))
             # By its id: after the forkserver's death, multiprocess can no longer kill it.
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._handle = psutil.Process(self._process.pid)
@@ -112,6 +115,7 @@ class Worker:
                 for process in *self._handle.children(recursive=True), self._handle:
                     process.kill()
             self._process.join(2)
+        self._guard.close()
         self._connection.close()
         self._progress.close()
         self._output.close()
@@ -178,7 +182,9 @@ class Worker:
         if meaning == "out of memory" and not is_small:
             return Outcome("out of memory", reason=saying, retire=True)
         how = "its pipe closed" if code is None else platforms.exit_name(code)
-        message = ": ".join(filter(None, (f"died of {how}", messages.telling_line(output))))
+        message = ": ".join(
+            filter(None, (f"died of {how}", messages.telling_line(output, died=True)))
+        )
         cause = saying if meaning == "missing binary" else ""
         return self._ended(program, "crash", message, cause)
 

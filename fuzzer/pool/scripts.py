@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fuzzer import platforms
 from fuzzer.corpus.finding import ScriptResult
 from fuzzer.corpus.privacy import scrub
+from fuzzer.pool import janitor
 from fuzzer.pool.pool import Pool
 from fuzzer.pool.process import Stopped
 from fuzzer.program.outcomes import SILENT, Failure
@@ -41,6 +42,7 @@ def run_script(pool: Pool, source: str, failure: Failure) -> ScriptResult:
             stdout=output,
             stderr=output,
         ) as process,
+        janitor.killing(process.pid),
     ):
         try:
             while process.poll() is None and time.monotonic() < deadline:

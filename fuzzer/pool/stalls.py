@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from fuzzer import platforms
 from fuzzer.program.progress import Position
 
 _MOST_SECONDS = 1800  # Even for a worker whose memory keeps changing.
@@ -66,7 +67,7 @@ class StallWatch:
         family = [self._process, *(self._process.children(True) if self._stalled > 1 else ())]
         cpu = sum(sum(process.cpu_times()[:4]) for process in family)
         memory = sum(process.memory_info().rss for process in family)
-        busy = status == psutil.STATUS_RUNNING or abs(cpu - self._cpu) > 0.15 * elapsed
+        busy = platforms.is_on_a_core(status) or abs(cpu - self._cpu) > 0.15 * elapsed
         # A compiler's memory keeps changing, and a spinning driver's doesn't.
         changing = abs(memory - self._memory) > 2**20
         self._idle = 0 if busy else self._idle + elapsed

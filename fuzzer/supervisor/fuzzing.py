@@ -2,14 +2,15 @@
 
 import contextlib
 import math
+import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from fuzzer import platforms
 from fuzzer.corpus.finding import Key
-from fuzzer.generate.schedule import is_free
+from fuzzer.generate.schedule import Batch, is_free
 from fuzzer.pool import kernel_log
 from fuzzer.pool.runner import Runner
 from fuzzer.program.cases import Case
@@ -17,11 +18,15 @@ from fuzzer.program.outcomes import Outcome
 from fuzzer.program.protocol import Avoid, Request
 from fuzzer.program.rules import CALLS
 from fuzzer.program.steps import Program
+from fuzzer.supervisor.compiling import with_other_layouts, with_other_values
 from fuzzer.supervisor.station import Station
 from fuzzer.triage import health
 
 _CANARY_SECONDS, _SWEEP_AT = 15, 20
 _SWEPT_BYTES_PER_SECOND = 2**26  # Of the whole run, so that the sweep takes a small share of it.
+_REUSES, _MOST_REUSED_COST, _MOST_NEW_SHAPES = 4, 2**21, 2
+_MOST_COMPILED = 500  # In one worker: the cache of MPS never shrinks.
+_TOO_LONG = Outcome("unjudged", reason="it might outlast the time limit of a card with a display")
 _VETERAN_FROM = 1200  # Seconds. In a run this long, one worker is never retired for its age.
 
 
@@ -53,6 +58,8 @@ class Fuzzer:
         self._duration, self._started = duration, time.monotonic()
         self._next_canaries = 0.0 if number == 0 else math.inf
         self._next_sweep = min(duration / 10, _SWEEP_AT) if number == 0 else math.inf
+        self._compilations, self._compiled = station.compilations, 0
+        self._rng = random.Random(number)
         self._runner = Runner(station.pool, veteran=number == 0 and duration >= _VETERAN_FROM)
 
     def run(self) -> None:
@@ -123,27 +130,52 @@ class Fuzzer:
         return outcome.verdict in ("passed", "unsupported", "avoided")
 
     def _run_batch(self, avoid: tuple[Avoid, ...]) -> None:
-        batch = self._schedule.next_batch(self._pool.room(), paused := self._paused())
-        frozen = self._station.frozen_programs
-        programs = [one for one in batch.programs if is_free(one, paused) and one not in frozen]
-        if batch.strategy is None and programs and not self._runner.fits(programs[0]):
-            unfit = Outcome("out of memory", reason="it would not fit")
-            self._loop.count(self._station, [unfit], programs.pop())
-        if not programs:
-            self._schedule.charge(batch, batch.tier.longest / 10)
-            self._stop.wait(0.01)
+        resting = self._compilations.resting()
+        batch = self._schedule.next_batch(self._pool.room(), paused := self._paused() | resting)
+        if programs := self._runnable(batch, paused):
+            self._reuse_shapes(batch, self._run(batch, programs, avoid), avoid)
             return
+        self._schedule.charge(batch, batch.tier.longest / 10)
+        compiled = [one for one in self._runner.history if resting and self._may_reuse(one)]
+        if compiled:
+            again = with_other_values(self._rng.choice(compiled), _REUSES, self._rng)
+            self._run(batch, again, avoid)
+        else:
+            self._stop.wait(0.01)
+            self._compilations.add_work(0.01)
+
+    def _runnable(self, batch: Batch, paused: Collection[str]) -> list[Program]:
+        frozen, limit = self._station.frozen_programs, self._station.display_limit
+        programs = [one for one in batch.programs if is_free(one, paused) and one not in frozen]
+        if batch.strategy is None:
+            if programs and not self._runner.fits(programs[0]):
+                unfit = Outcome("out of memory", reason="it would not fit")
+                self._loop.count(self._station, [unfit], programs.pop())
+            return programs
+        if limit and (too_long := [one for one in programs if not limit.allows(one)]):
+            self._loop.count(self._station, [_TOO_LONG] * len(too_long), None)
+            programs = [one for one in programs if one not in too_long]
+        if not batch.is_pass and any(map(self._compilations.compiles, programs[:1])):
+            return programs[:_MOST_NEW_SHAPES]
+        return programs
+
+    def _run(
+        self, batch: Batch, programs: list[Program], avoid: tuple[Avoid, ...]
+    ) -> list[tuple[Program, Outcome]]:
         self._journal(programs)
-        cost = programs[0].cost() if len(programs) == 1 else 2**batch.tier.high
+        cost = max(programs[0].cost(), 2**batch.tier.high * (len(programs) > 1))
+        ran: list[tuple[Program, Outcome]] = []
         retried = None
         while programs:
             self._runner.ready()
             history, started = self._runner.history, time.monotonic()
             outcomes = self._runner.run_some([Request(p, avoid=avoid) for p in programs], cost)
-            self._schedule.charge(batch, time.monotonic() - started, len(outcomes))
-            last, program = outcomes[-1], programs[len(outcomes) - 1]
-            programs = programs[len(outcomes) :]
-            self._loop.count(self._station, outcomes, program if batch.strategy is None else None)
+            self._schedule.charge(batch, seconds := time.monotonic() - started, len(outcomes))
+            self._compilations.add_work(seconds)
+            ran += zip(programs, outcomes)
+            (program, last), programs = ran[-1], programs[len(outcomes) :]
+            is_given = batch.strategy is None and program in batch.programs
+            self._loop.count(self._station, outcomes, program if is_given else None)
             if Runner.was_killed(last) and program is not retried:  # It may have done that itself.
                 programs.insert(0, retried := program)
             elif last.failure:
@@ -151,7 +183,36 @@ class Fuzzer:
                     Case(last.lead or program, last.failure, self._pool.stack), list(history)[:-1]
                 )
                 if last.retire or not is_free(program, self._paused()):
-                    return  # Its variants would most likely fail the same way.
+                    break  # Its variants would most likely fail the same way.
+        if limit := self._station.display_limit:
+            for program, outcome in ran:
+                limit.note(program, outcome)
+        return ran
+
+    def _may_reuse(self, program: Program) -> bool:
+        is_cheap = self._compilations.compiles(program) and program.cost() <= _MOST_REUSED_COST
+        return is_cheap and is_free(program, self._paused())
+
+    def _reuse_shapes(
+        self, batch: Batch, ran: list[tuple[Program, Outcome]], avoid: tuple[Avoid, ...]
+    ) -> None:
+        """A second call tells compiling from slowness, and makes use of what was compiled."""
+        compilations, rng = self._compilations, self._rng
+        for program, first in (pair for pair in ran if compilations.is_suspect(*pair)):
+            if not self._runner.history or not is_free(program, self._paused()):
+                return
+            again = self._run(batch, with_other_values(program, 1, rng), avoid)[0][1]
+            compilations.compare(program, first, again)
+            if self._may_reuse(program):
+                self._compiled += 1
+                more = with_other_values(program, _REUSES, rng)
+                more += [] if compilations.resting() else with_other_layouts(program, 2, rng)
+                for pair in self._run(batch, more, avoid):
+                    if compilations.is_suspect(*pair):
+                        compilations.charge(pair[1])
+        if self._compiled > _MOST_COMPILED:
+            self._compiled = 0
+            self._runner.close()
 
     def _report(self, case: Case, history: Sequence[Program]) -> None:
         key = self._loop.report(self._station, case, history)

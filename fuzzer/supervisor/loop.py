@@ -18,6 +18,7 @@ import structlog
 
 from fuzzer.app.model import TracedModel
 from fuzzer.app.trace import Context
+from fuzzer.backends import backend_of
 from fuzzer.corpus import status as status_file
 from fuzzer.corpus.finding import Key, new_finding, now
 from fuzzer.corpus.status import Status
@@ -206,7 +207,7 @@ class Run:
                 for name in names
             ]
             for pool in self._pools:
-                pool.open().close()
+                devices.open_and_fit(pool, settings, len(names))
         except CannotOpen as error:
             self._inbox.call(self._open_corpus)
             self.apply(transitions.would_not_open, new_finding("confirmed", error.case))
@@ -259,8 +260,9 @@ class Run:
 
     def _take(self, station: Station, name: str) -> Job | None:
         busy = {job.finding.key for other in self.stations for job in other.queue.active}
+        hangs = None if name == "all" else name == "hangs"
         if job := station.queue.take(
-            self.findings, name == "hangs", busy, self.status.elapsed, name == "helper"
+            self.findings, hangs, busy, self.status.elapsed, name == "helper"
         ):
             station.refresh(self.findings)
         return job
@@ -297,7 +299,10 @@ class Run:
             log.info("fuzzing", device=str(pool.stack), workers=pool.workers, seed=self.status.seed)
             for thread in range(pool.workers):
                 self._start_thread(Fuzzer(self, station, thread, self.status.duration).run)
-            for name in "triage", "hangs", *["helper"] * (pool.workers > 1):
+            names = ["triage", "hangs", *["helper"] * (pool.workers > 1)]
+            for name in (
+                ["all"] if pool.workers == backend_of(pool.stack).most_workers == 1 else names
+            ):
                 self._start_thread(partial(self._triage, station, name))
 
     def _stop(self) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
+from fuzzer.backends.known import report_of
 from fuzzer.corpus.finding import Finding, new_finding, now, of_trouble
 from fuzzer.ops.custom import import_lines
 from fuzzer.pool.runner import Runner
@@ -207,7 +208,8 @@ class Triage:
                 if its_site and its_site.is_direct and its_site.kernel.name == site.kernel.name:
                     shrunk, site = plainer, its_site
         finding = replace(new_finding("confirmed", shrunk), site=site, upstream=upstream)
-        finding = replace(finding, ops=tuple(dict.fromkeys((*finding.ops, case.failure.op))))
+        ops = tuple(dict.fromkeys((*finding.ops, case.failure.op)))
+        finding = replace(finding, ops=ops, reported=report_of(shrunk, upstream))
         known = self.owner.findings.by_key.keys()
         after = self.owner.apply(transitions.confirmed, suspect.key, finding)
         if finding.key in after.by_key.keys() - known:

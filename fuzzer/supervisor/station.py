@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from fuzzer.corpus.finding import Key
 from fuzzer.generate.schedule import Schedule
+from fuzzer.pool.display import DisplayLimit
 from fuzzer.pool.pool import Pool
 from fuzzer.program.protocol import Avoid
 from fuzzer.program.steps import Program
+from fuzzer.supervisor.compiling import Compilations
 from fuzzer.supervisor.findings import Findings
 from fuzzer.supervisor.queue import Pause, Queue
 from fuzzer.triage.trial import Budget
@@ -30,6 +32,7 @@ class Station:
     ) -> None:
         self.pool, self.schedule, self.queue, self._budget = pool, schedule, queue, budget
         self.orders = Orders()
+        self.compilations, self.display_limit = Compilations(), DisplayLimit.of(pool.stack)
         self.checked = 0
         self.worked_for: float | None = (
             None  # Seconds into the run at which the canaries last passed.

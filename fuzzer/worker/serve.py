@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import os
+import re
 import runpy
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
+from fuzzer.backends import messages
 from fuzzer.ops.custom import run_file
 from fuzzer.program.codec import pack, unpack
 from fuzzer.program.outcomes import Outcome
@@ -46,6 +49,7 @@ def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None
         doing = f"cannot open {settings.device or 'the GPU'}"
         progress.enter("open")
         device = Device(settings.device)
+        _warn_of_every_fallback()
         send(device.stack)
     except (Exception, SystemExit) as error:
         send(Refusal(f"{doing}: {type(error).__name__}: {error}", progress.phase == "open"))
@@ -63,6 +67,13 @@ def serve(connection: Any, settings: WorkerSettings, progress: Progress) -> None
             progress.request = 0
             progress.enter("idle")
             send(outcomes)
+
+
+def _warn_of_every_fallback() -> None:
+    """Torch and Python each tell of it only once, and the other calls would count as passes."""
+    torch.set_warn_always(True)
+    for saying in messages.fallback_sayings():
+        warnings.filterwarnings("always", f"(?s).*{re.escape(saying)}")
 
 
 def _answer_each(
@@ -94,12 +105,9 @@ def answer(request: Request, device: Device, watch: Watch, progress: Progress) -
             outcome = _repeat(request, device, watch, progress)
         return replace(outcome, launched=tuple(names[:40]))
     if request.measure:
-        progress.device_seconds = 0
         device.take_peak_bytes()
         outcome = _repeat(request, device, watch, progress)
-        return replace(
-            outcome, device_seconds=progress.device_seconds, peak_bytes=device.take_peak_bytes()
-        )
+        return replace(outcome, peak_bytes=device.take_peak_bytes())
     return _repeat(request, device, watch, progress)
 
 
@@ -112,7 +120,7 @@ def _repeat(request: Request, device: Device, watch: Watch, progress: Progress) 
     def run_probe(program: Program) -> Outcome:
         return Execution(replace(request, program=program), device, watch, progress).run()
 
-    started = time.monotonic()
+    started, progress.device_seconds = time.monotonic(), 0
     for attempt in range(request.tries):
         progress.attempt = attempt
         execution = Execution(request, device, watch, progress)
@@ -120,4 +128,5 @@ def _repeat(request: Request, device: Device, watch: Watch, progress: Progress) 
         seconds = time.monotonic() - started
         if outcome.verdict not in ("passed", "inconclusive") or 0 < request.seconds < seconds:
             break
-    return replace(outcome, seconds=seconds / (attempt + 1), tries=attempt + 1)
+    tries, on_device = attempt + 1, progress.device_seconds
+    return replace(outcome, seconds=seconds / tries, tries=tries, device_seconds=on_device)
