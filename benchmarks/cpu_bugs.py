@@ -202,6 +202,11 @@ def matmul_into_a_channels_last_out():
     return torch.matmul(a, b, out=torch.zeros(1, 2, 1, 2).movedim(-1, 1)), a * b
 
 
+def max_pool3d_of_one_unbatched_column():
+    x = torch.ones(2).as_strided((1, 2, 1, 1), (2, 1, 2, 2))
+    return F.max_pool3d(x, (2, 1, 1)), torch.ones(1, 1, 1, 1)
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:

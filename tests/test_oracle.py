@@ -20,7 +20,7 @@ from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.stacks import Stack
-from fuzzer.program.steps import HOST, Backward, Call, DType, Program, Ref
+from fuzzer.program.steps import HOST, Backward, Call, DType, Input, Program, Ref, Values
 from fuzzer.runtime import formulas, recipes
 from fuzzer.worker import errors
 
@@ -505,3 +505,17 @@ def test_the_checksum_passes_a_healthy_product_and_nothing_that_is_a_finding(op,
             if isinstance(oracle.judge([got], full, device, False), Mismatch):
                 assert not checksum.agrees(got, quick, device)
         assert isinstance(oracle.judge([got], quick, device, False), Mismatch)
+
+
+def test_autocast_may_turn_an_operand_into_denormals(execute):
+    a = Input("a", (1, 1, 13), values=Values(low=1e-8, high=1e-7, seed=696))
+    call = Call("y", "torch.bmm", (Ref("a"), Ref("b")), autocast="float16")
+
+    assert execute(Program((a, Input("b", (1, 13, 4096)), call))).failure is None
+
+
+def test_a_wider_out_does_not_widen_the_arithmetic(execute):
+    inputs = Input("a", (99,)), Input("b", (99,)), Input("out", (99,), "float64", written=True)
+    call = Call("y", "torch.mul", (Ref("a"), Ref("b")), {"out": Ref("out")})
+
+    assert execute(Program((*inputs, call))).verdict == "passed"

@@ -33,6 +33,13 @@ def may_be_fused(reference: Reference, numerics: Numerics) -> bool:
     )
 
 
+def _promoted(operands: Sequence[Tensor]) -> set[torch.dtype]:
+    """The float type that torch computes in for these. A 0-d tensor counts only among its like."""
+    floats = [one for one in operands if one.real.dtype in ROUNDOFFS]
+    dtypes = [one.real.dtype for one in [one for one in floats if one.dim()] or floats]
+    return {min(dtypes, key=ROUNDOFFS.__getitem__)} if dtypes else set()
+
+
 @dataclass(frozen=True)
 class Precision:
     numerics: Numerics
@@ -76,6 +83,9 @@ class Precision:
         op, call, gradient = reference.op, reference.call, reference.gradient
         dtypes = {tensor.real.dtype for tensor in got}
         dtypes |= {getattr(torch, call.autocast)} if call.autocast else set()
+        if "out" in call.kwargs:  # It is computed as without it, and then cast.
+            given = (t for ref, t in reference.operands.items() if ref != call.kwargs["out"])
+            dtypes |= _promoted(list(given))
         if gradient is not None or is_custom(call.op):
             operands = [*reference.operands.values(), *([] if gradient is None else [gradient])]
             dtypes |= {tensor.real.dtype for tensor in operands}

@@ -84,7 +84,10 @@ class Rounding(Interceptor):
         if self.precision.casts:
             cast = tensor.to(self.precision.working).double()
             if not self._spares_sums:
-                self._move(exact, self.precision.roundoff * exact.abs() * (cast != exact))
+                # A value that becomes a denormal loses more than a roundoff.
+                lost = (cast - exact).abs_().nan_to_num_(0, 0)
+                usual = self.precision.roundoff * exact.abs() * (cast != exact)
+                self._move(exact, torch.maximum(usual, lost))
             elif (
                 self._by_value
             ):  # The real cast can make close values equal, which noise never does.
