@@ -171,10 +171,6 @@ def view_as_real_gradient_with_an_offset():
     return torch.view_as_real(gradient(torch.view_as_real, x, outer)), outer
 
 
-def normalize_of_half_zeros():
-    return F.normalize(torch.zeros(1, 2).half()).nan_to_num(1) + 1, torch.ones(1, 2)
-
-
 def conv1d_gradient_with_many_filters():
     x, weight, outer = torch.ones(8, 1, 5), torch.ones(12289, 1, 5), torch.ones(8, 12289, 1)
     return gradient(lambda x: F.conv1d(x, weight, stride=2), x, outer), x * 12289
@@ -205,6 +201,42 @@ def matmul_into_a_channels_last_out():
 def max_pool3d_of_one_unbatched_column():
     x = torch.ones(2).as_strided((1, 2, 1, 1), (2, 1, 2, 2))
     return F.max_pool3d(x, (2, 1, 1)), torch.ones(1, 1, 1, 1)
+
+
+def index_reduce_counts_in_half():
+    index, source = torch.zeros(4096, dtype=torch.int64), torch.zeros(4096).bfloat16()
+    got = torch.tensor([4097.0]).bfloat16().index_reduce(0, index, source, "mean")
+    return got, torch.ones(1)
+
+
+def renorm_gradient_of_complex_numbers():
+    x = torch.randn(99, 1, dtype=torch.complex64)
+    got = gradient(lambda x: x.renorm(math.inf, 0, 0.01), x, torch.ones_like(x))
+    expected = gradient(lambda x: x * 0.01 / x.abs(), x.cdouble(), torch.ones_like(x).cdouble())
+    return torch.view_as_real(got), torch.view_as_real(expected)
+
+
+def conv_transpose2d_gradient_with_output_padding():
+    x, outer = torch.ones(1, 3, 1, 6827).contiguous(memory_format=LAST), torch.ones(1, 1, 3, 6827)
+    options = {"stride": (3, 1), "output_padding": (2, 0)}
+    got = gradient(lambda w: F.conv_transpose2d(x, w, **options), torch.ones(3, 1, 1, 1), outer)
+    return got, torch.full((3, 1, 1, 1), 6827.0)
+
+
+def pdist_gradient_of_no_rows():
+    got = gradient(F.pdist, torch.ones(0, 2), torch.ones(0))
+    return got.sum() + 1, torch.tensor(1.0)
+
+
+def conv_transpose2d_sums_in_half():
+    x = torch.ones(1, 1, 1, 1024).bfloat16()
+    with torch.backends.mkldnn.flags(False):  # As for float16 on most processors.
+        return F.conv_transpose2d(x, x)[..., 1023], torch.tensor(1024.0)
+
+
+def put_accumulates_in_half_precision():
+    index, ones = torch.zeros(1024, dtype=torch.int64), torch.ones(1024).bfloat16()
+    return ones.new_zeros(1).put(index, ones, True), torch.tensor(1024.0)
 
 
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]

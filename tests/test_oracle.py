@@ -94,6 +94,10 @@ def long_norm(op, *args, **kwargs):
 
 
 LEGAL = {
+    "an epsilon that underflows": lambda: verdict("torch.masked.normalize", t([1.2e-7, 0], HALF), -INF, -1),
+    "a margin's gradient, summed in turn": lambda: verdict(
+        "F.multi_margin_loss", torch.zeros(4000), torch.tensor([0]), gradient=t(1.7)
+    ),
     "a long batch, summed in turn": lambda: long_norm("F.batch_norm", None, None, training=True),
     "a norm over every axis, summed in turn": lambda: long_norm("F.layer_norm", (30_000, 1)),
     "the gradient of a length over several axes, summed in turn": lambda: verdict(
@@ -512,6 +516,20 @@ def test_autocast_may_turn_an_operand_into_denormals(execute):
     call = Call("y", "torch.bmm", (Ref("a"), Ref("b")), autocast="float16")
 
     assert execute(Program((a, Input("b", (1, 13, 4096)), call))).failure is None
+
+
+def test_a_norm_in_a_list_may_drift_as_any_other(execute):
+    call = Call("y", "torch._foreach_norm", ((Ref("x"),),))
+    for value in 0.3, 1.1, 1.167, 1.7:
+        x = Input("x", (40_000,), values=Values(low=value, high=value))
+        assert execute(Program((x, call))).verdict in ("passed", "inconclusive")
+
+
+def test_elimination_rounds_each_element_once_for_each_row(execute):
+    call = Call("y", "torch.linalg.solve", (Ref("a"), Ref("b")))
+    for seed in range(4):
+        a = Input("a", (700, 700), values=Values(seed=seed))
+        assert execute(Program((a, Input("b", (700, 2)), call))).failure is None
 
 
 def test_a_wider_out_does_not_widen_the_arithmetic(execute):

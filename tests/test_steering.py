@@ -16,7 +16,7 @@ from fuzzer.program.progress import Progress
 from fuzzer.program.protocol import Avoid, Focus, Request
 from fuzzer.program.rules import Kernel, Rule
 from fuzzer.program.sizes import shape_of
-from fuzzer.program.steps import Backward, Call, Input, Program, Ref
+from fuzzer.program.steps import Backward, Call, Input, Program, Ref, Values
 from fuzzer.runtime.features import features_of
 from fuzzer.triage.confirm import Confirmation, NoFault
 from fuzzer.triage.direct import called_directly
@@ -86,6 +86,17 @@ def test_an_error_that_only_watching_causes_is_no_finding(tmp_path):
     out = Input("out", (2, 4, 3), layout=Layout("transposed"), written=True)
     call = Call("y", "torch.matmul", (Ref("a"), Ref("b")), {"out": Ref("out")}, (2, 4, 3))
     program = Program((Input("a", (2, 4, 1)), Input("b", (1, 1, 3)), out, call))
+    runner, avoid = OnTheCpu(tmp_path), Avoid("known", Rule("tanh", ()), True, None)
+    seen = case(program, failure=runner.run(Request(program, avoid=(avoid,))).failure)
+
+    with pytest.raises(NoFault, match="only while it is watched"):
+        Confirmation(runner, seen, Budget(), pytest.fail).confirm()
+
+
+def test_nor_is_a_wrong_result(tmp_path):
+    out = Input("out", (), "int64", Values("integers", 7, 8), written=True)
+    call = Call("y", "torch.linalg.matrix_rank", (Ref("a"),), {"atol": 0.01, "out": Ref("out")}, ())
+    program = Program((Input("a", (2, 9)), out, call))
     runner, avoid = OnTheCpu(tmp_path), Avoid("known", Rule("tanh", ()), True, None)
     seen = case(program, failure=runner.run(Request(program, avoid=(avoid,))).failure)
 

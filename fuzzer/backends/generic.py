@@ -32,6 +32,7 @@ BACKEND = Backend(
         # Legal refusals that depend on strides, which the contiguous reference can't share.
         "layout": (
             "view size is not compatible",
+            "must have a last dimension with stride 1",
             "refers to a single memory location",
             "refer to a single memory location",
         ),

@@ -48,7 +48,9 @@ def of_kernel(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Callab
     if name in _REDUCED:
         each, reduce = named | {"reduction": 0}, (None, torch.mean, torch.sum)[named["reduction"]]
         return reduce and (lambda: reduce(func(*each.values())))
-    return partial(_KERNELS[name], *named.values()) if args[0].numel() and args[0].dim() else None
+    firsts = args[0] if isinstance(args[0], list | tuple) else [args[0]]
+    has_axes = all(one.numel() and one.dim() for one in firsts)
+    return partial(_KERNELS[name], *named.values()) if has_axes else None
 
 
 class _Standardized(torch.autograd.Function):
@@ -141,4 +143,5 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "var_mean": _variance_and_mean,
     "logsumexp": _log_sum,
     "linalg_vector_norm": _length,
+    "foreach_norm": lambda many, order, *_: [_length(x, order, None, False, None) for x in many],
 }

@@ -26,6 +26,7 @@ _EXACT = re.compile(
     "|eq|ne|[lg][te]|is(nan|inf)|(logical|bitwise)_.*|any|all|arg(max|min)|nonzero|bucketize"
     "|nan_to_num|(threshold|select|slice|diagonal)_backward"
 )
+_TAKES_CONSTANTS = re.compile("clamp.*|(new_)?full(_like)?|scalar_tensor")
 # One operation, which is rounded once.
 _ARITHMETIC = re.compile(
     "add|sub|rsub|mul|div|reciprocal|r?sqrt|remainder|fmod|floor_divide|arange"
@@ -44,7 +45,8 @@ _WHOLE = ("logcumsumexp", "arange", "celu")  # Wrappers that are better judged a
 # These scale an exponential down, which may overflow first.
 _REACHES = {"sinh": 0.49, "cosh": 0.49, "i0": 0.03, "i1": 0.03}
 # These mix a whole matrix, so a small element is off by as much as a large one.
-_FACTORS = re.compile("linalg_(eigh?|eigvals|svd|qr|lstsq|matrix_exp)|geqrf")
+_FACTORS = re.compile("linalg_(eigh?|eigvals|svd|pinv|qr|lstsq|matrix_exp)|geqrf")
+_SOLVERS = re.compile("linalg_(solve|inv|lu_factor)_ex")
 _USUAL_ULPS = 4
 _WINOGRAD = 4  # Roundoffs of the largest sum nearby, which its transforms spread around.
 _POOL = 16381
@@ -104,8 +106,13 @@ class Rounding(Interceptor):
         kwargs, name = kwargs or {}, kernels.plain_name(func)
         is_complex = any(isinstance(arg, Tensor) and arg.is_complex() for arg in args)
         is_exact = _EXACT.fullmatch(name) and not (is_complex and name in ("abs", "sgn"))
-        if not kernels.launches_kernel(func) or is_exact or _only_selects(name, args):
+        if not kernels.launches_kernel(func):
             return func(*args, **kwargs)
+        if is_exact or _only_selects(name, args):
+            result = func(*args, **kwargs)
+            if self._is_plain and _TAKES_CONSTANTS.fullmatch(name) and result.is_floating_point():
+                result.copy_(result.to(self.precision.narrowest))  # An epsilon may underflow.
+            return result
         if not is_complex and (model := models.of_kernel(name, func, args, kwargs)):
             with self:
                 return model()
@@ -153,6 +160,8 @@ class Rounding(Interceptor):
         shake *= "multilabel" not in name or "forward" in name  # It takes a mask as floats.
         written = args[0] if func._schema.is_mutable else None
         as_matrix = _FACTORS.fullmatch(name) is not None
+        if as_matrix or _SOLVERS.fullmatch(name):  # Each element is updated once for each row.
+            shake *= max(math.sqrt(min(args[0].shape[-2:])) / 2, 1)
         args = (
             [self._shaken(arg, shake, arg is written, as_matrix) for arg in args] if shake else args
         )
@@ -340,10 +349,8 @@ def _is_pointwise(name: str, func: Any) -> bool:
     """Torch's tag is missing from most activations' gradients."""
     if getattr(torch.Tag, "pointwise", None) in func.tags:
         return True
-    return (
-        re.search("elu|hard|soft(plus|shrink)|sigmoid|tanh|loss|entropy|mish|silu", name)
-        is not None
-    )
+    words = "elu|hard|soft(plus|shrink)|sigmoid|tanh|loss|entropy|mish|silu"
+    return re.search(words, name) is not None and not name.startswith("multi")
 
 
 def _flushed(arg: Any) -> Any:

@@ -74,10 +74,10 @@ class Confirmation:
 
     def _unless_it_is_ours(self, program: Program) -> Case | None:
         """Steering is a dispatch mode, under which torch takes other paths, with bugs of their own."""
-        if self._failure.symptom == "error":
+        if self._failure.symptom in ("error", "wrong"):
             watched = careful(program, avoid=(_NOTHING,), on_host=True)
             if self._seen.matches(self._fresh(watched).failure):
-                raise NoFault("torch raises this on the CPU too, but only while it is watched")
+                raise NoFault("torch does this on the CPU too, but only while it is watched")
         return None
 
     def _case(self, program: Program, failure: Failure, tries: int = 1) -> Case:

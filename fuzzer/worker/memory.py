@@ -118,13 +118,21 @@ class StorageMemory(Memory):
     def _flat(self, tensor: Tensor) -> Tensor:
         if self._key(tensor) not in self._copies:
             self._note(_without_graph(tensor), self._transfers.download(tensor))
-        return self._copies[self._key(tensor)][1].view(tensor.dtype)  # Views may differ in that.
+        return _reread(self._copies[self._key(tensor)][1], tensor.dtype)
 
     def _key(self, tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
 
     def _comparable(self, tensor: Tensor, copy: Tensor) -> tuple[Tensor, Tensor]:
-        return self._transfers.download(tensor), copy.view(tensor.dtype)
+        return self._transfers.download(tensor), _reread(copy, tensor.dtype)
+
+
+def _reread(flat: Tensor, dtype: torch.dtype) -> Tensor:
+    """Views of one storage may differ in dtype, and the wider may not reach its end."""
+    if flat.dtype == dtype:
+        return flat
+    ratio = max(flat.new_empty(0, dtype=dtype).element_size() // flat.element_size(), 1)
+    return flat[: len(flat) // ratio * ratio].view(dtype)
 
 
 class ValueMemory(Memory):
