@@ -94,6 +94,9 @@ def long_norm(op, *args, **kwargs):
 
 
 LEGAL = {
+    "a complex NaN in both parts": lambda: verdict(
+        "torch.neg", t([complex(math.nan, 0)], torch.complex64), spoil=lambda got: [got[0] * 1j * math.nan]
+    ),
     "an epsilon that underflows": lambda: verdict("torch.masked.normalize", t([1.2e-7, 0], HALF), -INF, -1),
     "a margin's gradient, summed in turn": lambda: verdict(
         "F.multi_margin_loss", torch.zeros(4000), torch.tensor([0]), gradient=t(1.7)

@@ -38,6 +38,8 @@ class Comparison:
         saturated = got.isinf() & (got.sign() == expected.sign())
         error = torch.where(saturated, (largest - expected.abs()).clamp(min=0), got - expected)
         undefined = got.isnan() & expected.isnan()
+        if reference.expected[index].is_complex():  # Either part makes the whole a NaN.
+            undefined = got.isnan().any(-1, True) & expected.isnan().any(-1, True) | undefined
         if reference.gradient is not None:
             undefined |= ~expected.isfinite()
         elif not nan_defined:
