@@ -13,7 +13,7 @@ from fuzzer.oracle.mismatches import describe
 from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.outcomes import Mismatch
-from fuzzer.program.steps import DType
+from fuzzer.program.steps import DType, short_name
 from fuzzer.runtime import recipes
 
 
@@ -41,7 +41,9 @@ def _usual_dtypes(reference: Reference) -> Callable[[int], Collection[torch.dtyp
         atom.name or reference.program.dtype for atom in call.atoms() if isinstance(atom, DType)
     ]
     floats = {tensor.dtype for tensor in operands.values() if is_inexact(tensor)}
-    if call.autocast:
+    if isinstance(own := vars(torch).get(short_name(call.op)), torch.dtype):  # As `x.half()` is.
+        floats = {own}
+    elif call.autocast:
         floats |= {getattr(torch, call.autocast), torch.float32}
     elif asked:
         floats = {getattr(torch, asked[-1])}
