@@ -432,4 +432,6 @@ class _Learner:
         work = product(Size(group.name) for group in self._groups)
         if OPS[op].domains or "linalg" in op or "pdist" in op:
             work *= product(inputs[0].shape[-2:-1]) * 8
+        elif "multilabel_margin" in op:  # It pairs each class with every other.
+            work *= product(inputs[0].shape[-1:]) * 8
         return work

@@ -332,7 +332,8 @@ def _inexact(result: Any) -> list[Tensor]:
 def _decomposition(name: str, func: Any) -> Any:
     """Torch's own account of what a fused kernel does inside, for one that has no model here."""
     is_known = _ARITHMETIC.fullmatch(name) or _FUNCTIONS.fullmatch(name) or name in _WHOLE
-    if is_known or func._schema.is_mutable or "fft" in name:
+    is_quadratic = "fft" in name or name == "cumprod"  # Its account is, in time and memory.
+    if is_known or func._schema.is_mutable or is_quadratic:
         return None
     if _is_pointwise(name, func) and not _CANCELS_INSIDE.fullmatch(name):
         return None
