@@ -158,6 +158,8 @@ def survivors_of(strategy, dtype, size, rng, execute):
                 break
             template, budget = rng.choice(templates), int(2 ** rng.uniform(*BUDGETS[size]))
             sized = spend(template, budget, 2**22, rng)
+            if not all(sized.sizes.values()):  # Nothing can be planted, and pdist crashes on it.
+                continue
             if size == "small" or sized.cost() > budget / 8 or attempt > 4 * CASES:
                 execute(contiguous(Variant(template, sized, dtype, True, rng).program()))
     return len(planter.tries), sorted(planter.tries.keys() - planter.killed)

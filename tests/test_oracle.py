@@ -259,6 +259,9 @@ def test_a_tenth_of_a_percent_in_one_element_is_seen(op, backward):
 
 
 ILLEGAL = {
+    "a gradient where there is none": lambda: verdict(
+        "torch.sgn", random(99), gradient=random(99), spoil=lambda got: [torch.ones(99)]
+    ),
     "a cast that keeps its dtype": lambda: verdict("Tensor.half", t([1.0]), spoil=lambda got: [got[0].float()]),
     "NaN left in the result": lambda: verdict("torch.exp", random(9), spoil=lambda got: [got[0] * math.nan]),
     "an index twice": lambda: verdict("torch.topk", torch.zeros(9), 3, dim=0, spoil=lambda got: [got[0], got[1] * 0]),

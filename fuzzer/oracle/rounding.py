@@ -106,6 +106,8 @@ class Rounding(Interceptor):
         kwargs, name = kwargs or {}, kernels.plain_name(func)
         is_complex = any(isinstance(arg, Tensor) and arg.is_complex() for arg in args)
         is_exact = _EXACT.fullmatch(name) and not (is_complex and name in ("abs", "sgn"))
+        if name == "efficientzerotensor":  # It has no memory, so noise would crash on it.
+            return torch.zeros(*args, **kwargs)
         if not kernels.launches_kernel(func):
             return func(*args, **kwargs)
         if is_exact or _only_selects(name, args):
