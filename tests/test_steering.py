@@ -119,3 +119,11 @@ def test_a_fault_inside_another_op_moves_to_the_kernels_own():
     direct = called_directly(trial, site, Schedule(catalogue.built_in(), 0).relatives)
 
     assert [call.op for call in direct.program.calls()] == ["torch.bmm"]
+
+
+def test_the_lowest_float64_is_a_finite_number():
+    features = features_of(
+        {"x": torch.tensor([torch.finfo(torch.float64).min, 1], dtype=float)}, torch.clone
+    )
+
+    assert (features["x.nonfinite"], features["x.min"] < -1e38) == (False, True)

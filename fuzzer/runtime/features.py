@@ -129,7 +129,10 @@ def _values(host: Tensor, dims: list[int]) -> Features:
         distinct = host.long().unique()
         repeats = len(distinct) < host.numel()
         return {"max": int(distinct[-1]), "min": int(distinct[0]), "repeats": repeats}
-    host = host.real.float()
+    host = host.real
+    if host.dtype == torch.float64:  # Its largest numbers must not pass for infinities.
+        host = host.where(host.isinf(), host.clamp(-3.4e38, 3.4e38))
+    host = host.float()
     finite = host.nan_to_num(0, 0, 0)
     low, high = finite.min().item(), finite.max().item()
     return {
