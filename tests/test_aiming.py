@@ -41,6 +41,7 @@ def write_strategy(folder, name):
     (folder / f"{name}.py").write_text(write.source(name, lesson))
 
 
+@pytest.mark.slow
 def test_files_from_ten_examples_pass_check_unedited(shell):
     for name in EXAMPLES:
         write_strategy(shell.folder, name)
@@ -173,6 +174,7 @@ mine = strategy(" ".join(ops), dtypes=["float32"], backward=False)(build)
 """
 
 
+@pytest.mark.slow
 def test_kernels_may_be_complex_or_random_or_write_to_their_arguments(shell):
     (shell.folder / "mine.py").write_text(KERNELS)
     run = "run", "--device=cpu", "--strategies=mine.py", "--only=custom", "--triage-budget=2s"

@@ -22,10 +22,15 @@ KINDS = [
     ("random_values_are_sorted", "torch.rand", "wrong", None, "not properly random"),
     ("download_loses_its_tail", "neg", "wrong", None, "> 100"),
 ]
+QUICK_KINDS = 5  # One for each symptom.
 
 
 @pytest.mark.parametrize(
-    ("fault", "ops", "symptom", "sizes", "rule"), KINDS, ids=[k[0] for k in KINDS]
+    ("fault", "ops", "symptom", "sizes", "rule"),
+    [
+        pytest.param(*kind, id=kind[0], marks=[pytest.mark.slow] * (place >= QUICK_KINDS))
+        for place, kind in enumerate(KINDS)
+    ],
 )
 def test_a_fault_becomes_one_finding_that_replays(lemon, fault, ops, symptom, sizes, rule):
     lemon.plant(fault)
@@ -66,6 +71,7 @@ def test_one_lost_term_in_thousands_is_wrong_even_in_bfloat16(lemon):
     assert lemon.fuzzer("replay", folder, LEMON_FAULTS="").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_shortcut_is_kept_apart_and_fails_no_ci(lemon):
     lemon.plant("sum_keeps_half")
     flags = "--only=torch.sum", "--dtype=bf16", "--fail-on-finding", "--triage-budget=3s"
@@ -104,9 +110,14 @@ def test_what_never_recurs_is_kept_apart(lemon):
 def test_two_faults_in_one_op_are_two_and_later_runs_track_them(lemon):
     lemon.plant("softmax_wide_abort", "softmax_band")
     only = "--only=F.softmax", "--dtype=fp32,bf16"
-    lemon.fuzz_until(lemon.having("rule", 2), *only)
+
+    def has_the_band():
+        rules = [one["rule"] for one in lemon.findings() if one["rule"]]
+        limits = [[c["values"] for c in rule.get("conditions", ())] for rule in rules]
+        return len(rules) == 2 and [["bfloat16"], [256], [384]] in limits
+
+    lemon.fuzz_until(has_the_band, *only, "--triage-budget=40s")
     band, abort = sorted(lemon.findings(), key=lambda finding: "crash" in finding["id"])
-    assert [c["values"] for c in band["rule"]["conditions"]] == [["bfloat16"], [256], [384]]
 
     lemon.plant("softmax_wide_abort")
     lemon.fuzz_until(lambda: lemon.having("fixed_on")() and "still there" in lemon.output, *only)

@@ -79,7 +79,10 @@ def test_killed_workers_and_forkservers_are_no_finding(lemon):
     assert not everything(lemon)
 
 
-@pytest.mark.parametrize("fault", ["relu_floods", "relu_prints_notices", "relu_compiles"])
+@pytest.mark.parametrize(
+    "fault",
+    ["relu_floods", "relu_prints_notices", pytest.param("relu_compiles", marks=pytest.mark.slow)],
+)
 def test_noise_and_slow_first_calls_are_no_finding(lemon, fault):
     lemon.plant(fault, LEMON_INIT_SECONDS="1")
 

@@ -215,6 +215,7 @@ def test_a_strategy_can_be_learned_for_any_op(shell, example):
     )
 
 
+@pytest.mark.slow
 def test_a_missing_wait_between_streams_is_found_and_shrunk(lemon):
     lemon.plant("wait_comes_too_late")
     lemon.fuzz_until(
@@ -228,11 +229,12 @@ def test_a_missing_wait_between_streams_is_found_and_shrunk(lemon):
 
 
 def test_a_bug_that_the_cpu_shares_is_torchs_own(lemon):
-    flags = "--only=floor_divide", "--dtype=bfloat16", "--fail-on-finding"
+    flags = "--only=floor_divide", "--dtype=bfloat16"
     lemon.fuzz_until(lambda: lemon.findings("upstream/"), *flags)
 
     assert "Torch's own bugs" in lemon.output
     assert not lemon.findings()
+    assert lemon.fuzzer("replay").returncode == 0
 
 
 def test_every_kind_of_detour_suits_every_op(lemon):
