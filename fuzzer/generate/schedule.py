@@ -125,10 +125,10 @@ class Schedule:
             (_EDGE_TIER, list(usual), self._past_the_edges),
             (_MIDDLE_TIER, [one for one in usual if not one.learned], self._stretched),
             (_LAYER_TIER, list(common), self._stretched),
-            (_MODEL_TIER, [one for one in usual if one.weight >= _HEAVY], self._widest),
             (_MODEL_TIER, [one for one in common if one.weight >= _COMMON + 1], self._tallest),
         ]
-        self._large: list[Batch] = []  # They run one at a time.
+        self._heavy = [one for one in usual if one.weight >= _HEAVY]
+        self._large: list[Batch] = []  # They run one at a time, from the end.
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
@@ -226,6 +226,11 @@ class Schedule:
 
     def _next_pass(self, tier: Tier, room: Room, paused: Collection[str]) -> Batch | None:
         has_turn = tier is _MODEL_TIER or self._accounts[tier].lead <= 0
+        # All at once, so that the heaviest op goes on as soon as a pause of it ends.
+        while tier is _MODEL_TIER and self._heavy:
+            with self._blaming(heavy := self._heavy.pop(0)):
+                fitting = filter(room.holds, self._widest(heavy))
+                self._large += [Batch(heavy, tier, [program]) for program in fitting]
         if tier is _MODEL_TIER and (
             batch := _take(self._large, lambda one: is_free(one.programs[0], paused))
         ):
@@ -299,10 +304,10 @@ class Schedule:
                 else program
             )
 
-    def _widest(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
+    def _widest(self, chosen: Strategy) -> Iterator[Program]:
         """Large cases are too few to leave a model's largest layers to chance."""
         template = _simplest(chosen)
-        sized = [one for one in widest(template) if one.cost() <= 2**tier.high]
+        sized = [one for one in widest(template) if one.cost() <= 2**_MODEL_TIER.high]
         for one, dtype in itertools.product(sized, self._common(template)):
             yield variants.plain(one, dtype)
 
