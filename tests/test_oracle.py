@@ -97,6 +97,10 @@ LEGAL = {
     "a complex NaN in both parts": lambda: verdict(
         "torch.neg", t([complex(math.nan, 0)], torch.complex64), spoil=lambda got: [got[0] * 1j * math.nan]
     ),
+    "small terms, added in turn to a large bias": lambda: verdict(
+        "torch.addmm", t([[-185.6]]), random(1, 8193, low=1e-6, high=7e-6), torch.ones(8193, 1),
+        kernel=lambda bias, a, b: running_sum(torch.cat([bias, a.T]), 0)[None],
+    ),
     "an epsilon that underflows": lambda: verdict("torch.masked.normalize", t([1.2e-7, 0], HALF), -INF, -1),
     "a margin's gradient, summed in turn": lambda: verdict(
         "F.multi_margin_loss", torch.zeros(4000), torch.tensor([0]), gradient=t(1.7)
