@@ -98,8 +98,8 @@ LEGAL = {
         "torch.neg", t([complex(math.nan, 0)], torch.complex64), spoil=lambda got: [got[0] * 1j * math.nan]
     ),
     "small terms, added in turn to a large bias": lambda: verdict(
-        "torch.addmm", t([[-185.6]]), random(1, 8193, low=1e-6, high=7e-6), torch.ones(8193, 1),
-        kernel=lambda bias, a, b: running_sum(torch.cat([bias, a.T]), 0)[None],
+        "torch.addmm", t([[-185.6]]), random(1, 8193, low=1e-6, high=7e-6), random(8193, 1, low=0.99, high=1),
+        kernel=lambda bias, a, b: running_sum(torch.cat([bias, a.T * b]), 0)[None],
     ),
     "an epsilon that underflows": lambda: verdict("torch.masked.normalize", t([1.2e-7, 0], HALF), -INF, -1),
     "a margin's gradient, summed in turn": lambda: verdict(

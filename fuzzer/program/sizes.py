@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
 
+from fuzzer import syntax
+
 Sizes = Mapping[str, int]
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -83,7 +85,7 @@ def shape_of(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=8192)
 def names_in(size: Size) -> frozenset[str]:
-    nodes = ast.walk(ast.parse(size.text, mode="eval"))
+    nodes = ast.walk(syntax.parse(size.text, mode="eval"))
     return frozenset(node.id for node in nodes if isinstance(node, ast.Name)) - set(_FUNCTIONS)
 
 
@@ -101,14 +103,14 @@ def substitute(size: Size, known: Sizes) -> Dim:
                 return call if names_in(call) else value_of(call, {})
         return _compile(node)({})
 
-    return fold(ast.parse(size.text, mode="eval").body)
+    return fold(syntax.parse(size.text, mode="eval").body)
 
 
 @functools.lru_cache(maxsize=8192)
 def _evaluator(text: str) -> Callable[[Sizes], int]:
     if len(text) > MAX_EXPRESSION_LENGTH:
         raise ValueError("a size expression is too long")
-    return _compile(ast.parse(text, mode="eval").body)
+    return _compile(syntax.parse(text, mode="eval").body)
 
 
 def _compile(node: ast.expr) -> Callable[[Sizes], int]:

@@ -5,6 +5,8 @@ import functools
 import re
 from pathlib import Path
 
+from fuzzer import syntax
+
 _PACKAGE = Path(__file__).parent.parent
 _HELPERS = tuple(
     f"runtime/{name}.py"
@@ -25,7 +27,7 @@ def _definitions(files: tuple[str, ...]) -> dict[str, str]:
     found = {}
     for file in files:
         lines = (_PACKAGE / file).read_text("utf-8").splitlines()
-        for node in ast.parse("\n".join(lines)).body:
+        for node in syntax.parse("\n".join(lines)).body:
             match node:
                 case ast.FunctionDef(name) | ast.ClassDef(name):
                     start = min([node.lineno, *(mark.lineno for mark in node.decorator_list)])
@@ -42,7 +44,9 @@ def _used_by(code: str, definitions: dict[str, str]) -> list[str]:
     needed: set[str] = set()
     unread = [code]
     while unread:
-        names = [node for node in ast.walk(ast.parse(unread.pop())) if isinstance(node, ast.Name)]
+        names = [
+            node for node in ast.walk(syntax.parse(unread.pop())) if isinstance(node, ast.Name)
+        ]
         assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
         used = {node.id for node in names} & definitions.keys() - needed - assigned
         needed |= used
@@ -51,7 +55,7 @@ def _used_by(code: str, definitions: dict[str, str]) -> list[str]:
 
 
 def _without_annotations(source: str) -> str:
-    function = ast.parse(source).body[0]
+    function = syntax.parse(source).body[0]
     assert isinstance(function, ast.FunctionDef)
     function.body = function.body[bool(ast.get_docstring(function)) :]
     for node in ast.walk(function):
