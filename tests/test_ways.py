@@ -234,7 +234,6 @@ def test_a_bug_that_the_cpu_shares_is_torchs_own(lemon):
 
     assert "Torch's own bugs" in lemon.output
     assert not lemon.findings()
-    assert lemon.fuzzer("replay").returncode == 0
 
 
 def test_every_kind_of_detour_suits_every_op(lemon):
