@@ -235,9 +235,8 @@ class Rounding(Interceptor):
             amount *= inexact
             if drifts:
                 coherent = terms.total if repetitive else (size - 3 * terms.typical).clamp_(min=0)
-                if (
-                    kind == "matmul" and "add" in name
-                ):  # A bias may start the sum, and swamp small terms.
+                # A bias may start the sum, and swamp small terms.
+                if kind == "matmul" and "add" in name:
                     coherent = coherent + (args[0] * kwargs.get("beta", 1)).abs().nan_to_num_(0, 0)
                 drift = coherent * (terms.number * unit / 4).clamp(max=0.25) * inexact
                 if self._by_value and not self._overflows:  # It goes one way in every element.

@@ -136,8 +136,7 @@ class Fuzzer:
             self._reuse_shapes(batch, self._run(batch, programs, avoid), avoid)
             return
         self._schedule.charge(batch, batch.tier.longest / 10)
-        compiled = [one for one in self._runner.history if resting and self._may_reuse(one)]
-        if compiled:
+        if resting and (compiled := list(filter(self._may_reuse, self._runner.history))):
             again = with_other_values(self._rng.choice(compiled), _REUSES, self._rng)
             self._run(batch, again, avoid)
         else:
