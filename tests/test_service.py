@@ -75,13 +75,12 @@ def test_a_night_that_was_slept_through_is_skipped(now, due):
 
 
 def test_task_scheduler_and_launchd_get_the_same_script(tmp_path):
-    folder, night = tmp_path / "夜 & <night>", Night([], {}, "01:30")
-    for_windows = tasks.render(night, tasks.task_scheduler(folder))
-    for_macos = tasks.render(night, tasks.launchd(folder))
-    task, agent = ElementTree.fromstring(for_windows["fuzzer.xml"]), for_macos["fuzzer.plist"]
+    folder, night = tmp_path / "夜 & <night>", Night([], {}, "01:30", tmp_path)
+    for_windows, task = tasks.task_scheduler(folder).render(night)
+    for_macos, agent = tasks.launchd(folder).render(night)
+    task, script = ElementTree.fromstring(task), folder / "fuzzer-night.py"
 
-    script = folder / "fuzzer-night.py"
-    assert for_windows[script.name] == for_macos[script.name]
+    assert for_windows == for_macos
     assert task.findtext(".//{*}Arguments") == f'"{script}"'
     assert task.findtext(".//{*}StartBoundary").endswith("T01:30:00")
     assert plistlib.loads(agent.encode())["ProgramArguments"][1] == str(script)
@@ -90,9 +89,9 @@ def test_task_scheduler_and_launchd_get_the_same_script(tmp_path):
 def test_that_script_runs_only_at_its_time_or_when_told(shell, monkeypatch):
     monkeypatch.chdir(shell.folder)
     flags = "--device=cpu", "--only=neg", "--duration=1s", "--workers=1"
-    night = Night(flags, STACK, f"{datetime.now() - timedelta(hours=5):%H:%M}")
+    night = Night(flags, STACK, f"{datetime.now() - timedelta(hours=5):%H:%M}", shell.corpus)
     script = shell.folder / "fuzzer-night.py"
-    script.write_text(tasks.render(night, tasks.launchd(shell.folder))[script.name])
+    script.write_text(tasks.launchd(shell.folder).render(night)[0])
 
     assert (shell.python(script).returncode, shell.corpus.exists()) == (0, False)
     assert shell.python(script, "--now").returncode == 0

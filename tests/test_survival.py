@@ -18,7 +18,7 @@ from fuzzer.program.codec import pack
 from fuzzer.program.progress import Position
 from fuzzer.program.stacks import Stack
 from fuzzer.supervisor import transitions
-from fuzzer.supervisor.journal import Record
+from fuzzer.supervisor.journal import Journal, Record
 from fuzzer.supervisor.keeper import Keeper
 
 
@@ -182,6 +182,15 @@ def leave_journal(shell, programs, finding=""):
     folder.mkdir(parents=True)
     packed = pack(Record("another boot", Stack("cpu"), programs, finding))
     (folder / "0-0").write_bytes(len(packed).to_bytes(4, "little") + packed + b"stale")
+
+
+def test_after_systemd_kills_a_run_only_an_earlier_boots_journal_is_left(shell):
+    leave_journal(shell, [unary("torch.neg")])
+    (own := shell.corpus / ".state/journal/2").mkdir()
+    Journal(own, None).record("0-0", Stack("cpu"), [unary("torch.exp")])
+
+    assert shell.python("-m", "fuzzer.service.stopped", shell.corpus).returncode == 0
+    assert [folder.name for folder in own.parent.iterdir()] == ["1"]
 
 
 def test_a_freeze_becomes_a_suspect_that_runs_only_by_name(shell):

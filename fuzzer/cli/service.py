@@ -25,11 +25,10 @@ def main(options: argparse.Namespace) -> int:
     settings, folder = settings_from(options), scheduler.folder
     catalogue.chosen(settings.strategies, settings.only, settings.skip)
     devices.check_setup(settings)
-    Corpus(Path(settings.corpus)).check_writable()
+    Corpus(corpus := Path(settings.corpus).absolute()).check_writable()
     arguments = list(_arguments(options, settings))
-    night = Night(arguments, of_the_stack(os.environ), time_of_day(options.at))
-    is_systemd = "fuzzer.timer" in scheduler.names
-    texts = units.render(night, options.system) if is_systemd else tasks.render(night, scheduler)
+    night = Night(arguments, of_the_stack(os.environ), time_of_day(options.at), corpus)
+    texts = dict(zip(scheduler.names, scheduler.render(night)))
     if not options.print:
         _refuse_strangers(scheduler)
         try:

@@ -1,7 +1,7 @@
 """What is to run every night, and the form of a scheduler's answer."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,12 +20,14 @@ class Night:
     arguments: Sequence[str]  # Of `fuzzer run`.
     env: Mapping[str, str]
     time: str  # HH:MM
+    corpus: Path
 
 
 @dataclass(frozen=True)
 class Scheduler:
     folder: Path
     names: Sequence[str]  # Of its files.
+    render: Callable[[Night], Sequence[str]]  # Their texts.
     starting: Sequence[str]  # Commands for the user.
     stopping: Sequence[str]
     links: Sequence[str] = ()  # That starting makes.

@@ -56,21 +56,33 @@ def task_scheduler(folder: Path | None) -> Scheduler:
     create = "schtasks", "/create", "/f", "/tn", "fuzzer", "/xml", str(folder / _TASK)
     now = sys.executable, str(folder / _SCRIPT), "--now"
     starting = [subprocess.list2cmdline(command) for command in (create, now)]
-    return Scheduler(folder, (_SCRIPT, _TASK), starting, ["schtasks /delete /f /tn fuzzer"])
+    return Scheduler(
+        folder,
+        (_SCRIPT, _TASK),
+        lambda night: (_script(night), _task(list(now[:2]), night)),
+        starting,
+        ["schtasks /delete /f /tn fuzzer"],
+    )
 
 
 def launchd(folder: Path | None) -> Scheduler:
     folder = (folder or Path.home() / "Library/LaunchAgents").absolute()
+    command = [sys.executable, str(folder / _SCRIPT)]
     starting = [
         f"launchctl bootstrap gui/$(id -u) {shlex.quote(str(folder / _AGENT))}",
-        shlex.join((sys.executable, str(folder / _SCRIPT), "--now")),
+        shlex.join((*command, "--now")),
     ]
-    return Scheduler(folder, (_SCRIPT, _AGENT), starting, ["launchctl bootout gui/$(id -u)/fuzzer"])
+    return Scheduler(
+        folder,
+        (_SCRIPT, _AGENT),
+        lambda night: (_script(night), _agent(command, night)),
+        starting,
+        ["launchctl bootout gui/$(id -u)/fuzzer"],
+    )
 
 
-def render(night: Night, scheduler: Scheduler) -> dict[str, str]:
-    command = [sys.executable, str(scheduler.folder / _SCRIPT)]
-    script = _SOURCE.format(
+def _script(night: Night) -> str:
+    return _SOURCE.format(
         mark=MARK,
         folder=os.getcwd(),
         env=dict(night.env),
@@ -78,8 +90,6 @@ def render(night: Night, scheduler: Scheduler) -> dict[str, str]:
         log=_LOG,
         arguments=["run", *night.arguments],
     )
-    texts = {_SCRIPT: script, _TASK: _task(command, night), _AGENT: _agent(command, night)}
-    return {name: texts[name] for name in scheduler.names}
 
 
 def _task(command: list[str], night: Night) -> str:

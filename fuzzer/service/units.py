@@ -5,6 +5,7 @@ import os
 import re
 import string
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from fuzzer.errors import UsageError
@@ -24,6 +25,7 @@ def scheduler(folder: Path | None, system: bool) -> Scheduler:
     return Scheduler(
         folder or (Path("/etc/systemd/system") if system else own),
         _NAMES,
+        lambda night: list(_texts(night, system)),
         [*(f"{control} {verb}" for verb in verbs), *linger],
         [f"{control} stop fuzzer.timer fuzzer.service", f"{control} daemon-reload"],
         ["timers.target.wants/fuzzer.timer"],
@@ -48,7 +50,7 @@ def _python(*arguments: str) -> str:
     return " ".join(_quoted(word).replace("$", "$$") for word in words)
 
 
-def render(night: Night, system: bool) -> dict[str, str]:
+def _texts(night: Night, system: bool) -> Iterator[str]:
     user = os.environ.get("SUDO_USER") or getpass.getuser()
     values = {
         "account": f"User={_literal(user)}" if system else "",
@@ -58,15 +60,14 @@ def render(night: Night, system: bool) -> dict[str, str]:
             f"Environment={_quoted(f'{name}={value}')}" for name, value in night.env.items()
         ),
         "command": _python("fuzzer", "run", *night.arguments),
+        "stopped": _python("fuzzer.service.stopped", str(night.corpus)),
         "is_due": _python("fuzzer.service.due", night.time),
         "control": "+systemctl" if system else "systemctl --user",  # With +, as root.
         "system_hardening": _SYSTEM_HARDENING if system else "",
         "time": night.time,
     }
     empty = "|".join(name for name, value in values.items() if not value)
-    texts = {}
     for name in _NAMES:
         template = (bundled("systemd") / name).read_text("utf-8")
         template = re.sub(rf"\A# .*\n|\$\{{({empty})\}}\n", "", template)
-        texts[name] = f"# {MARK}.\n{string.Template(template).substitute(values)}"
-    return texts
+        yield f"# {MARK}.\n{string.Template(template).substitute(values)}"

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from fuzzer import platforms
 from fuzzer.corpus.finding import new_finding
+from fuzzer.corpus.store import Corpus
 from fuzzer.pool import janitor
 from fuzzer.program.cases import Case
 from fuzzer.program.codec import pack, unpack
@@ -65,7 +66,9 @@ class Journal:
 def keeping(keeper: Keeper) -> Iterator[Journal]:
     """Turns what a freeze left behind into a finding, and starts afresh. Hold the corpus's lock."""
     parent = keeper.corpus.state / "journal"
-    freeze = _file_freeze(keeper, list(_records(parent)))
+    freeze = _file_freeze(
+        keeper, [one for folder in sorted(parent.glob("*")) for one in _records(folder)]
+    )
     if not keeper.unsaved:
         shutil.rmtree(parent, ignore_errors=True)
     folder = parent / uuid.uuid4().hex
@@ -76,8 +79,16 @@ def keeping(keeper: Keeper) -> Iterator[Journal]:
         yield journal
 
 
-def _records(parent: Path) -> Iterator[Record]:
-    for path in sorted(parent.glob("*/*")):
+def forget_this_boot(corpus: Corpus) -> None:
+    """Hold the corpus's lock. What an earlier boot left is still to be filed."""
+    for folder in (corpus.state / "journal").glob("*"):
+        if not any(_records(folder)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _records(folder: Path) -> Iterator[Record]:
+    """Those from before this boot."""
+    for path in sorted(folder.glob("*")):
         with contextlib.suppress(OSError, ValueError):  # Torn: so its programs had not started.
             content = path.read_bytes()
             record = unpack(content[4 : 4 + int.from_bytes(content[:4], "little")], Record)
