@@ -22,13 +22,13 @@ from fuzzer.corpus.finding import new_finding
 from fuzzer.corpus.status import Tally
 from fuzzer.corpus.store import Corpus
 from fuzzer.generate import catalogue
+from fuzzer.generate.room import Room
 from fuzzer.generate.schedule import Schedule
 from fuzzer.pool import devices
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.runner import Runner
 from fuzzer.program.cases import Case
 from fuzzer.program.protocol import Request
-from fuzzer.program.room import Room
 from fuzzer.render import texts
 from fuzzer.settings import Settings
 from fuzzer.triage.upstream import cpu_does_the_same

@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tools"))
 import opinfo
 
 from fuzzer.generate import catalogue
+from fuzzer.generate.room import Room
 from fuzzer.generate.schedule import Schedule
-from fuzzer.program.room import Room
 from fuzzer.program.sizes import shape_of
 
 JUDGED = {"passed", "failed", "imprecise"}

@@ -9,6 +9,7 @@ import torch
 from programs import unary
 
 from fuzzer.generate import catalogue, variants
+from fuzzer.generate.room import Room
 from fuzzer.generate.schedule import TIERS, Schedule
 from fuzzer.generate.spending import spend
 from fuzzer.generate.strategy import FLOATS, draw_templates, sequences
@@ -17,7 +18,6 @@ from fuzzer.ops.table import OPS
 from fuzzer.ops.validate import validate
 from fuzzer.program import edits
 from fuzzer.program.codec import pack, unpack
-from fuzzer.program.room import Room
 from fuzzer.program.sizes import Size, shape_of, substitute, value_of
 from fuzzer.program.steps import Action, Call, Input, Program, Ref
 from fuzzer.runtime import formulas, recipes

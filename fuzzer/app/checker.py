@@ -24,6 +24,7 @@ from fuzzer.generate import capture
 from fuzzer.ops import calls, forms
 from fuzzer.ops.table import OPS
 from fuzzer.oracle import judge as oracle
+from fuzzer.oracle import pieces
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.codec import pack
 from fuzzer.program.outcomes import Mismatch
@@ -170,7 +171,7 @@ class _Checker:
         kernel, tensors = kernels.identify(func, args, kwargs)[0], list[Tensor]()
         public, recorded, reference = self._refer(func, args, kwargs, tensors, device)
         if not site.failed:
-            shape = tuple(reference.expected[0].shape) if reference else None
+            shape = pieces.shapes_of(reference)[0] if reference else None
             line = inside.users_line(sys._getframe())
             self._send(events.Seen(site.index, kernel, recorded, line, shape))
         if reference is None:
@@ -196,14 +197,12 @@ class _Checker:
             ]
             written = (tensors[int(ref.name[1:])] for ref in forms.written(reference.call))
             results += [one for one in written if all(one is not other for other in results)]
-            if len(results) != len(reference.expected):
+            if len(results) != len(pieces.shapes_of(reference)):
                 self._unchecked[kernel] = "its results differ from device to device"
             elif (
                 site.failed or self._is_wrong(site, reference, results, tensors, device)
             ) and self._heals:
-                for mine, true in zip(results, reference.expected):
-                    if mine.shape == true.shape:
-                        mine.copy_(true.to(mine.dtype))
+                pieces.fill(results, reference)
         return result
 
     def _refer(
@@ -224,7 +223,7 @@ class _Checker:
             recorded = replace(recorded, in_place=public.in_place, autocast=None)
             hosts = {Ref(f"t{n}"): _on_host(tensor, device) for n, tensor in enumerate(tensors)}
             call = Call("y", recorded.op, recorded.args, recorded.kwargs, in_place=public.in_place)
-            (reference := Reference(call, Program(), hosts, device.is_host)).compute()
+            pieces.shapes_of(reference := Reference(call, Program(), hosts, device.is_host))
         except Exception as error:  # Never the script's problem.
             return (
                 public,

@@ -27,10 +27,11 @@ def one_of_each_list(call: Call, place: int) -> Call:
 
 def worst_part(reference: Reference, got: list[Tensor]) -> Excerpt | None:
     """Its operands are flat, and the very worst element comes first."""
-    call, expected = reference.call, reference.expected
+    call = reference.call
     is_listed = isinstance(call.args[0], tuple) and "._f" in call.op if call.args else False
     if not (reference.op.pointwise or (is_listed and reference.op.reach == "element")):
         return None
+    expected = reference.expected
     if [t.shape for t in got] != [t.shape for t in expected] or not all(
         t.is_floating_point() and t.numel() for t in got
     ):

@@ -42,6 +42,9 @@ BACKEND = Backend(
     switches="PYTORCH_ALLOC_CONF TORCHDYNAMO_DISABLE",
     worker_defaults={
         "THP_MEM_ALLOC_ENABLE": "1",  # Large host tensors get several times cheaper.
+        # Or glibc hands each freed tensor back to the system, and faults its pages in again.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**27),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Or each worker starts a pool of compilers.
     },
     borrows=("rocm", "zluda", "cuda"),  # It may be built on any of them.

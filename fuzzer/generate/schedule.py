@@ -15,12 +15,12 @@ import structlog
 from fuzzer.generate import variants, ways
 from fuzzer.generate.builder import Template
 from fuzzer.generate.catalogue import blame
+from fuzzer.generate.room import Room
 from fuzzer.generate.spending import spend, stretched, tallest, widest, within
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import may_run
 from fuzzer.program import edits
 from fuzzer.program.layouts import PLAIN
-from fuzzer.program.room import Room
 from fuzzer.program.steps import Program, TypeName
 
 log = structlog.get_logger()

@@ -171,8 +171,13 @@ def or_zeros(call: Call, operands: Operands, found: Sequence[Tensor | None]) -> 
     return [torch.zeros(x.shape, dtype=x.dtype) if g is None else g for x, g in zip(leaves, found)]
 
 
+def modes(call: Call, device_type: str) -> contextlib.AbstractContextManager[None]:
+    is_plain = not (call.autocast or call.attention)
+    return contextlib.nullcontext() if is_plain else _modes(call, device_type)
+
+
 @contextlib.contextmanager
-def modes(call: Call, device_type: str) -> Iterator[None]:
+def _modes(call: Call, device_type: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             if call.autocast:

@@ -55,6 +55,7 @@ class Op(Struct, frozen=True, omit_defaults=True):
 # Starts the name of a user's own kernel, which only a strategy file can supply. The name holds its
 # facts too, as in "user.writes0.random.dropout_", so that a case can be rendered without that file.
 CUSTOM = "user."
+_CUSTOM_NAME = re.compile(r"user(\.writes\d\d?){0,9}(\.random)?\.[A-Za-z]\w{0,60}", re.ASCII)
 LEARNED = Path(__file__).with_name("learned.json")
 FOREACH = """add sub mul div pow lerp addcmul addcdiv maximum minimum clamp_min clamp_max abs neg sqrt rsqrt
     reciprocal exp log sigmoid tanh sign floor"""
@@ -74,10 +75,7 @@ OPS = _Table(msgspec.json.decode(LEARNED.read_bytes(), type=dict[str, Op]))
 
 
 def is_custom(name: str) -> bool:
-    return (
-        re.fullmatch(r"user(\.writes\d\d?){0,9}(\.random)?\.[A-Za-z]\w{0,60}", name, re.ASCII)
-        is not None
-    )
+    return name.startswith(CUSTOM) and _CUSTOM_NAME.fullmatch(name) is not None
 
 
 def may_run(name: str) -> bool:
@@ -246,6 +244,7 @@ for _name, _definition in {
 }.items():
     _add("torch", _name, reach="whole", definition=f"{_definition}_defined")
 _amend("torch.linalg.lstsq", several=True)
+_amend("F.prelu", pointwise=False)  # Its weight runs along the channels, and not the last axis.
 # Kernels that have no public function. Only `fuzzer fix` meets them, in a running script.
 _add(
     "aten",

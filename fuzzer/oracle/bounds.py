@@ -81,7 +81,12 @@ def is_plainly_right(got: Tensor, expected: Tensor, precision: Precision, cancel
     """Nearly all results end here. `cancels`: its elements are sums of terms of either sign."""
     got, expected = real(got), real(expected)
     size, slack = expected.abs().double(), _QUICK_ROUNDOFFS * precision.inner
-    excess = (got.double() - expected).abs_().sub_(size, alpha=2 * precision.roundoff + slack)
+    excess = (
+        got.to(torch.float64, copy=True)
+        .sub_(expected)
+        .abs_()
+        .sub_(size, alpha=2 * precision.roundoff + slack)
+    )
     if (most := excess.max().item()) <= precision.floor:
         return True
     if not cancels or not math.isfinite(most) or not size.dim():

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from fuzzer.ops.calls import is_inexact, resolve
-from fuzzer.oracle import checksum, factors, facts
+from fuzzer.oracle import checksum, factors, facts, pieces
 from fuzzer.oracle.bounds import MARGIN, Comparison, Excess, Simulation, is_plainly_right, real
-from fuzzer.oracle.mismatches import describe
+from fuzzer.oracle.mismatches import describe, wrong_shape
 from fuzzer.oracle.numerics import Numerics
 from fuzzer.oracle.precision import HALVES, Precision, may_be_fused
 from fuzzer.oracle.reference import Reference
@@ -21,14 +21,41 @@ Judgement = Literal["passed", "inconclusive"] | Mismatch
 _MANY_ROWS = 8
 
 
+def prepare(reference: Reference) -> None:
+    """Raises if the call is invalid."""
+    if not checksum.applies(reference):
+        pieces.shapes_of(reference)
+
+
 def judge(
     got: list[Tensor], reference: Reference, numerics: Numerics, nan_defined: bool
 ) -> Judgement:
     """`nan_defined`: the operands hold NaN or infinity on purpose, so a NaN result is required."""
+    if checksum.applies(reference) and checksum.agrees(got[0], reference, numerics):
+        return facts.wrong_dtype(got, reference, numerics) or "passed"
+    if (cutting := reference.cutting()) is None:
+        return _judge_whole(got, reference, numerics, nan_defined)
+    [result], [shape] = got, pieces.shapes_of(reference)
+    if result.shape != shape:
+        return wrong_shape(0, result.shape, shape)
+    verdict: Judgement = "passed"
+    for whole in pieces.pieces(reference, cutting):
+        piece = pieces.screened(whole, result, numerics.is_host)
+        found = _judge_whole([piece.of(result)], piece.reference, numerics, nan_defined)
+        if isinstance(found, Mismatch) and not found.excuse:
+            return pieces.in_whole(found, piece, result, reference, cutting)
+        if isinstance(found, Mismatch) and not isinstance(verdict, Mismatch):
+            verdict = pieces.in_whole(found, piece, result, reference, cutting)
+        elif verdict == "passed":
+            verdict = found
+    return verdict
+
+
+def _judge_whole(
+    got: list[Tensor], reference: Reference, numerics: Numerics, nan_defined: bool
+) -> Judgement:
     if wrong := facts.wrong_dtype(got, reference, numerics):
         return wrong
-    if checksum.applies(reference) and checksum.agrees(got[0], reference, numerics):
-        return "passed"
     if wrong := facts.wrong_form(got, reference, numerics):
         return replace(wrong, by_formula=reference.by_formula and not reference.op.unfused)
     if reference.op.random:  # Its values are judged over several calls.

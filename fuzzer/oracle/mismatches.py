@@ -20,17 +20,19 @@ def describe(
     for size in reversed(wrong.shape):
         position, place = divmod(position, size)
         worst = (place, *worst)
+    shown = {"got": _shown(got[worst].item()), "expected": _shown(expected[worst].item())}
+    return located(replace(Mismatch(index, (), 0, worst=worst), **shown), wrong)
+
+
+def located(mismatch: Mismatch, wrong: Tensor) -> Mismatch:
     lines = [wrong.movedim(a, 0).reshape(n, -1).any(1).nonzero() for a, n in enumerate(wrong.shape)]
-    return Mismatch(
-        result=index,
+    return replace(
+        mismatch,
         shape=tuple(wrong.shape),
         wrong=int(wrong.sum()),
         first=tuple(int(line[0]) for line in lines),
         last=tuple(int(line[-1]) for line in lines),
-        worst=worst,
         picture=picture(wrong),
-        got=_shown(got[worst].item()),
-        expected=_shown(expected[worst].item()),
     )
 
 

@@ -1,6 +1,7 @@
 """The arithmetic that a kernel may use for one call."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ ROUNDOFFS = {
     torch.float32: SINGLE,
     torch.float64: 2.0**-44,
 }
+_ATTENTION_WIDENS = torch.__version__ >= "2.5"  # Until then its math backend stayed in half.
 
 
 def may_be_fused(reference: Reference, numerics: Numerics) -> bool:
@@ -33,10 +35,15 @@ def may_be_fused(reference: Reference, numerics: Numerics) -> bool:
     )
 
 
+@functools.cache
+def _real(dtype: torch.dtype) -> torch.dtype:
+    return torch.empty(0, dtype=dtype, device="cpu").real.dtype
+
+
 def _promoted(operands: Sequence[Tensor]) -> set[torch.dtype]:
     """The float type that torch computes in for these. A 0-d tensor counts only among its like."""
-    floats = [one for one in operands if one.real.dtype in ROUNDOFFS]
-    dtypes = [one.real.dtype for one in [one for one in floats if one.dim()] or floats]
+    floats = [one for one in operands if _real(one.dtype) in ROUNDOFFS]
+    dtypes = [_real(one.dtype) for one in [one for one in floats if one.dim()] or floats]
     return {min(dtypes, key=ROUNDOFFS.__getitem__)} if dtypes else set()
 
 
@@ -81,19 +88,19 @@ class Precision:
     @classmethod
     def of(cls, reference: Reference, got: Sequence[Tensor], numerics: Numerics) -> "Precision":
         op, call, gradient = reference.op, reference.call, reference.gradient
-        dtypes = {tensor.real.dtype for tensor in got}
+        dtypes = {_real(tensor.dtype) for tensor in got}
         dtypes |= {getattr(torch, call.autocast)} if call.autocast else set()
         if "out" in call.kwargs:  # It is computed as without it, and then cast.
             given = (t for ref, t in reference.operands.items() if ref != call.kwargs["out"])
             dtypes |= _promoted(list(given))
         if gradient is not None or is_custom(call.op):
             operands = [*reference.operands.values(), *([] if gradient is None else [gradient])]
-            dtypes |= {tensor.real.dtype for tensor in operands}
+            dtypes |= {_real(tensor.dtype) for tensor in operands}
         working = max(dtypes & ROUNDOFFS.keys(), key=ROUNDOFFS.__getitem__)
-        # Until torch 2.5, attention's math backend stayed in half.
-        widens = op.widens and gradient is None and (torch.__version__ >= "2.5" or not op.unfused)
+        widens = op.widens and gradient is None and (_ATTENTION_WIDENS or not op.unfused)
         finer = (
-            ROUNDOFFS.get(t.real.dtype, 1) < ROUNDOFFS[working] for t in reference.operands.values()
+            ROUNDOFFS.get(_real(t.dtype), 1) < ROUNDOFFS[working]
+            for t in reference.operands.values()
         )
         if op.product == "conv" and "conv" in numerics.tf32:  # Its library may run it as products.
             numerics = dataclasses.replace(numerics, tf32=numerics.tf32 | {"matmul"})

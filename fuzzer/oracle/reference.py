@@ -20,6 +20,7 @@ from fuzzer.ops.calls import (
     resolve_for_host,
     with_leaves,
 )
+from fuzzer.ops.cutting import Cutting
 from fuzzer.ops.table import OPS
 from fuzzer.program.steps import Call, Program
 from fuzzer.runtime import formulas, recipes
@@ -35,6 +36,11 @@ class Reference:
         self.by_formula = self.op.formula is not None and (by_formula or self.op.formula_only)
         self.gradient: Tensor | None = None
         self._first_run: tuple[Operands, list[Tensor]] | None = None
+
+    def cutting(self, most: int = 0) -> Cutting | None:
+        """How to take it in pieces, if it is too large to take whole."""
+        shapes = {ref: tensor.shape for ref, tensor in self.operands.items()}
+        return Cutting.of(self.call, shapes, most)
 
     def compute(self) -> tuple[Operands, list[Tensor]]:
         """The operands and results in float64. Raises if the call is invalid."""
@@ -129,14 +135,14 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@contextlib.contextmanager
-def _under(mode: Interceptor | None) -> Iterator[None]:
+def _under(mode: Interceptor | None) -> contextlib.AbstractContextManager[Any]:
     """And no other: a backend may be a mode that takes over every bare kernel, even on the host."""
-    if mode is None and not (
-        torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
-    ):
-        yield
-        return
+    has_others = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    return _only_under(mode) if has_others else mode or contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _only_under(mode: Interceptor | None) -> Iterator[None]:
     with (
         torch._C.DisableTorchFunction(),
         _disable_current_modes(),

@@ -14,6 +14,7 @@ from fuzzer import backends, platforms
 from fuzzer.backends import messages, switches
 from fuzzer.corpus.privacy import scrub, scrubbed
 from fuzzer.errors import UsageError
+from fuzzer.generate.room import Room
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.outages import Outages
 from fuzzer.pool.process import Stopped, Worker
@@ -23,7 +24,6 @@ from fuzzer.program.cases import Case
 from fuzzer.program.codec import pack
 from fuzzer.program.outcomes import Failure, Outcome
 from fuzzer.program.protocol import Refusal, WorkerSettings
-from fuzzer.program.room import Room
 from fuzzer.program.stacks import Stack
 from fuzzer.program.steps import Program
 from fuzzer.program.workarounds import Route, switches_of

@@ -1,10 +1,8 @@
 """Where a worker is, in a mapped file that outlives it."""
 
-import contextlib
 import mmap
 import struct
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -13,6 +11,7 @@ from fuzzer.program.steps import Region
 
 _PHASES: tuple[Phase, ...] = get_args(Phase)
 _REGIONS: tuple[Region | None, ...] = (None, *get_args(Region))
+_NUMBERS = {one: n for names in (_PHASES, _REGIONS) for n, one in enumerate(names)}
 _RECORD = struct.Struct("<QIIB?48sdB")
 
 
@@ -35,6 +34,7 @@ class Progress:
         self.phase: Phase = "start"
         self.region: Region | None = None
         self._ticks = 0
+        self._outer: list[Phase] = []
         self.device_seconds = self.entered = 0.0
 
     @classmethod
@@ -47,24 +47,25 @@ class Progress:
         now = time.perf_counter()
         if self.phase in ("upload", "kernel", "backward", "synchronize"):
             self.device_seconds += now - self.entered
-        self.entered = now
-        self.phase = phase
-        place = (
-            _PHASES.index(phase),
-            self.backward,
-            self.step.encode(),
-            now,
-            _REGIONS.index(self.region),
-        )
-        _RECORD.pack_into(self._memory, 0, self._ticks, self.request, self.attempt, *place)
+        self.entered, self.phase = now, phase
+        _RECORD.pack_into(
+            self._memory, 0, self._ticks, self.request, self.attempt, _NUMBERS[phase],
+            self.backward, self.step.encode(), now, _NUMBERS[self.region],
+        )  # fmt: skip
 
-    @contextlib.contextmanager
-    def during(self, phase: Phase) -> Iterator[None]:
-        """An exception leaves the phase as it is, which says who raised it."""
-        outer = self.phase
+    def during(self, phase: Phase) -> "Progress":
+        """For `with`. An exception leaves the phase as it is, which says who raised it."""
+        self._outer.append(self.phase)
         self.enter(phase)
-        yield
-        self.enter(outer)
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        outer = self._outer.pop()
+        if raised is None:
+            self.enter(outer)
 
     def read(self) -> Position:
         ticks, request, attempt, phase, backward, step, entered, region = _RECORD.unpack_from(

@@ -1,6 +1,6 @@
 """A program: named sizes and a list of steps. It is valid for any sizes within their limits."""
 
-from collections.abc import Iterator
+import functools
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -131,12 +131,12 @@ class Call(Struct, frozen=True, tag="call", omit_defaults=True):
     in_place: bool = False  # Use the form that writes the result into the first argument.
     region: Region | None = None  # After running as usual, it runs again there with its neighbours.
 
-    def atoms(self) -> Iterator[Atom]:
-        for arg in (*self.args, *self.kwargs.values()):
-            yield from arg if isinstance(arg, tuple) else (arg,)
+    def atoms(self) -> list[Atom]:
+        args = (*self.args, *self.kwargs.values())
+        return [atom for arg in args for atom in (arg if isinstance(arg, tuple) else (arg,))]
 
     def operands(self) -> list[Ref]:
-        return list(dict.fromkeys(atom for atom in self.atoms() if isinstance(atom, Ref)))
+        return list({atom: None for atom in self.atoms() if isinstance(atom, Ref)})
 
 
 class Action(Struct, frozen=True, tag="action", omit_defaults=True):
@@ -250,6 +250,7 @@ def label(step: Step) -> str:
     return short_name(op_of(step))
 
 
+@functools.lru_cache(maxsize=4096)
 def short_name(op: str) -> str:
     *_, space, name = "", *op.split(".")
     name = {"__getitem__": "index", "__setitem__": "assign"}.get(name, name.replace("__", ""))

@@ -14,9 +14,9 @@ Shape = tuple[int, ...]
 def uniform(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
     count = math.prod(shape)
     pool = torch.rand(min(count, 65521), generator=torch.Generator().manual_seed(seed))
-    pool = (pool.double() * (high - low) + low).float()
+    pool = pool.double().mul_(high - low).add_(low).float()
     pool = (pool + 1j * pool.flip(0).roll(1) if dtype.is_complex else pool).to(dtype)
-    return pool.repeat(count // 65521 + 1)[:count].view(shape)
+    return (pool.repeat(count // 65521 + 1)[:count] if count > 65521 else pool).view(shape)
 
 
 def sparse(seed: int, shape: Shape, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from fuzzer import platforms
 from fuzzer.ops import calls, forms
 from fuzzer.ops.table import OPS, is_custom
-from fuzzer.oracle import checksum, factors, facts, mismatches
+from fuzzer.oracle import factors, facts, mismatches
 from fuzzer.oracle import judge as oracle
 from fuzzer.oracle.reference import Reference
 from fuzzer.program.layouts import PLAIN
@@ -272,9 +272,8 @@ class Execution:
         indexes = any(t.dtype in (torch.int64, torch.int32) for t in hosts.values())
         if (self._request.judge or indexes) and all(map(_is_finite, computed)):
             self._reference = Reference(call, self._program, hosts, self._device.is_host)
-            if not checksum.applies(self._reference):
-                with errors.invalid_if_refused(), platforms.memory_limit(self._request.most_bytes):
-                    self._reference.compute()
+            with errors.invalid_if_refused(), platforms.memory_limit(self._request.most_bytes):
+                oracle.prepare(self._reference)
 
     def _arguments(self, call: Call, operands: calls.Operands) -> dict[str, Any]:
         """As a rule sees them. An opaque device's tensors don't know their layouts."""
@@ -380,11 +379,9 @@ class Execution:
             self._shown["gradient"] = self._reference.gradient
         if judgement.by_definition:
             self._fail("wrong", judgement)
-        self._shown |= {
-            "got": got[judgement.result],
-            "expected": self._reference.expected[judgement.result],
-        }
         result, host = results[judgement.result], got[judgement.result]
+        if not self._reference.cutting():
+            self._shown |= {"got": host, "expected": self._reference.expected[judgement.result]}
         located = (
             judgement.kind == "values"
             and judgement.shape == host.shape

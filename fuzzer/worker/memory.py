@@ -24,7 +24,8 @@ class Change(NamedTuple):
 
 def differences(got: Tensor, expected: Tensor) -> Tensor | None:
     """Where two flat tensors differ in their bits, if anywhere."""
-    got, expected = got[: len(expected)], expected[: len(got)]  # Allocators may round up.
+    if got.shape != expected.shape:  # Allocators may round up.
+        got, expected = got[: len(expected)], expected[: len(got)]
     bits = _BITS.get(got.element_size(), torch.int64)
     if torch.equal(got.view(bits), expected.view(bits)):
         return None

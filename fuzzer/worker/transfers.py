@@ -11,7 +11,7 @@ from fuzzer.ops.calls import HOST
 from fuzzer.program.progress import Progress
 from fuzzer.program.sizes import Size
 from fuzzer.program.steps import Input, Program, TypeName, plain_values
-from fuzzer.runtime import kernels, recipes
+from fuzzer.runtime import recipes
 from fuzzer.runtime.recipes import viewed_like
 from fuzzer.worker.device import Device
 from fuzzer.worker.watch import Watch
@@ -26,7 +26,7 @@ class Transfers:
         with self._progress.during("download"):
             flat = recipes.storage(tensor)
             flat = flat.conj() if flat.is_conj() else flat._neg_view() if flat.is_neg() else flat
-            with self._watch.launch(*kernels.transfer(flat, HOST, flat.dtype, False), True):
+            with self._watch.transfer(flat, HOST, False):
                 return flat.to(HOST, copy=True)
 
     def read(self, tensor: Tensor) -> Tensor:
@@ -39,9 +39,7 @@ class Transfers:
         device, opaque = self._device.torch, self._device.opaque
         source = host if plain or opaque else recipes.storage(host)
         with self._progress.during("upload"):
-            with self._watch.launch(
-                *kernels.transfer(source, device, host.dtype, non_blocking), True
-            ):
+            with self._watch.transfer(source, device, non_blocking):
                 if opaque and not plain and host.numel():
                     return recipes.sliced(host, device)
                 moved = source.to(device, non_blocking=non_blocking, copy=True)

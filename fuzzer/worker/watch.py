@@ -80,6 +80,14 @@ class Watch(kernels.Interceptor):
         if self._struck:
             raise self._struck
 
+    def transfer(
+        self, source: Tensor, device: torch.device, non_blocking: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Around one of the oracle's own copies."""
+        if not self._focused and self._avoid.keys().isdisjoint(("upload", "download", "copy")):
+            return contextlib.nullcontext()
+        return self.launch(*kernels.transfer(source, device, source.dtype, non_blocking), True)
+
     @contextlib.contextmanager
     def launch(
         self,
