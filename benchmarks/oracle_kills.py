@@ -113,7 +113,7 @@ class Planter:
     def alive(self):
         return [one for one in self.tries if one not in self.killed and self.tries[one] < CASES]
 
-    def __call__(self, got, reference, _, nan_defined):
+    def __call__(self, got, reference, _, nan_defined, _suspected):
         direction = "forward" if reference.gradient is None else "backward"
         errors = ERRORS[-1:] if reference.op.random else ERRORS  # Any draw may come anywhere.
         for error in errors if reference.call.op == self.op and got[0].numel() else ():

@@ -49,15 +49,17 @@ class Tier:
     variants: int
     longest: float  # A case is charged at most these seconds: more went into compiling.
     starts_at: float = 0  # Worker seconds.
-    kind: Literal["usual", "edges", "giant", "compile"] = "usual"
+    kind: Literal["usual", "edges", "giant", "compile", "survey"] = "usual"
 
 
 _MIDDLE_TIER = Tier(12, 17, 0.24, 24, 0.05)
 _LAYER_TIER = Tier(17, 21, 0.20, 6, 0.4)
 _EDGE_TIER = Tier(8, 21, 0.13, 1, 0.1, starts_at=10, kind="edges")
 _MODEL_TIER = Tier(25, 27, 0.18, 1, 30, starts_at=10)
+_SURVEY_TIER = Tier(5, 12, 0.3, 1, 0.05, kind="survey")  # It has only passes, and ends with them.
 TIERS = (
     Tier(5, 12, 0.15, 32, 0.02),
+    _SURVEY_TIER,
     _MIDDLE_TIER,
     _LAYER_TIER,
     Tier(21, 25, 0.07, 1, 5),
@@ -117,10 +119,13 @@ class Schedule:
         )
         common = [one for one in usual if one.weight >= _COMMON]
         # What comes before chance: in a tier, or with None before any. Each takes the heaviest first.
+        rare = [one for one in usual if one.weight < _COMMON]
         self._passes: list[tuple[Tier | None, list[Strategy], _Pass]] = [
-            (None, list(usual), self._quick),
+            (None, list(common), self._quick),
             (None, list(common), self._stressed),
-            (None, [one for one in usual if not one.learned], self._other_ways),
+            (None, list(common), self._other_ways),
+            (_SURVEY_TIER, list(rare), self._quick),
+            (_SURVEY_TIER, [one for one in rare if not one.learned], self._other_ways),
             (TIERS[0], [one for one in usual if one.learned], self._other_ways),
             (_EDGE_TIER, list(usual), self._past_the_edges),
             (_MIDDLE_TIER, [one for one in usual if not one.learned], self._stretched),
@@ -132,9 +137,8 @@ class Schedule:
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
-            own = [
-                one for one in self.strategies if _kind(one) == tier.kind.replace("edges", "usual")
-            ]
+            kind = "usual" if tier.kind in ("edges", "survey") else tier.kind
+            own = [one for one in self.strategies if _kind(one) == kind]
             # Large cases are few, so they go to the ops that carry a model's weights.
             weights = {one: one.weight ** (2 if tier.low >= 25 else 1) for one in own}
             for one in (one for one in own if one.weight <= _COMMON and tier.kind != "edges"):
@@ -150,9 +154,13 @@ class Schedule:
         with self._lock:
             if given := _take(self._first, lambda program: is_free(program, paused)):
                 return Batch(None, TIERS[0], [given])
-            tier = min(self._accounts, key=lambda tier: self._accounts[tier].total / tier.share)
-            if batch := self._next_pass(tier, room, paused):
-                return batch
+            for tier in sorted(
+                self._accounts, key=lambda one: self._accounts[one].total / one.share
+            ):
+                if batch := self._next_pass(tier, room, paused):
+                    return batch
+                if tier is not _SURVEY_TIER:
+                    break
             account = self._accounts[tier]
             ready = [s for s in account.weights if s.op not in paused and s not in self.broken]
             if not ready:
@@ -225,7 +233,7 @@ class Schedule:
         return Batch(None, tier, [])
 
     def _next_pass(self, tier: Tier, room: Room, paused: Collection[str]) -> Batch | None:
-        has_turn = tier is _MODEL_TIER or self._accounts[tier].lead <= 0
+        has_turn = tier in (_MODEL_TIER, _SURVEY_TIER) or self._accounts[tier].lead <= 0
         # All at once, so that the heaviest op goes on as soon as a pause of it ends.
         while tier is _MODEL_TIER and self._heavy:
             with self._blaming(heavy := self._heavy.pop(0)):

@@ -19,7 +19,7 @@ _ALONG = "softmax log_softmax cumsum".split()
 _REDUCING = "sum mean amax amin logsumexp".split()
 _PRODUCTS = "matmul mm bmm addmm baddbmm".split()
 _LEAST_ELEMENTS = 2**20
-_LEAST_SCORES = 2**22  # Attention that has so many is screened, even as one piece.
+_LEAST_SCORES = 2**17  # Attention that has so many is screened, even as one piece.
 # Small enough for the processor's cache. A product's pieces each repeat an operand, so they are larger.
 _PIECE, _PIECE_OF_PRODUCT, _PIECE_OF_ATTENTION = 2**17, 2**23, 2**24 + 2**22
 _LEAST_GAIN = 0.1
@@ -35,10 +35,11 @@ class Cutting:
 
     @classmethod
     def of(cls, call: Call, shapes: Shapes, most: int = 0) -> "Cutting | None":
-        """None if it is small, or can't be cut."""
+        """None if it is small, or can't be cut. `most`: the elements in a piece, if not the usual."""
         op, arguments = OPS[call.op], (*call.args, *call.kwargs.values())
         # A product's result, or its scores, may dwarf its operands.
-        if sum(map(math.prod, shapes.values())) < (2**16 if op.product else _LEAST_ELEMENTS):
+        least = most or (2**12 if op.unfused else 2**16 if op.product else _LEAST_ELEMENTS)
+        if sum(map(math.prod, shapes.values())) < min(least, _LEAST_ELEMENTS):
             return None
         own = {n: shapes[arg] for n, arg in enumerate(arguments) if isinstance(arg, Ref)}
         is_plain = not (call.backward or call.tiles or op.several or op.random or op.writes)

@@ -162,8 +162,11 @@ class Simulation:
         self._reference, self._comparisons = reference, comparisons
         self.met: set[str] = set()
 
-    def excess(self, precision: Precision) -> Excess | None:
-        """Trials stop as soon as they account for every error, or plainly never will."""
+    def excess(self, precision: Precision, only_gross: bool = False) -> Excess | None:
+        """Trials stop as soon as they account for every error, or plainly never will.
+
+        `only_gross`: stop after two, and return only an error that is far past them.
+        """
         reference = self._reference
         tallies = [_Tally(one, precision, reference.op.unfused) for one in self._comparisons]
         for trial in range(1, _TRIALS + 1):
@@ -183,6 +186,9 @@ class Simulation:
                 tallies = [tally for tally in tallies if tally.excess(MARGIN)]
             if not tallies:
                 return None
+            if only_gross and trial == 2:
+                gross = (one for one in tallies if one.excess(4 * MARGIN, anywhere=True))
+                return next((tally.excess(2 * MARGIN) for tally in gross), None)
             if found := self._beyond_doubt(tallies, trial, rounding.roundings):
                 return found
         return tallies[0].excess(MARGIN)

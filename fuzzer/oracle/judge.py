@@ -28,31 +28,38 @@ def prepare(reference: Reference) -> None:
 
 
 def judge(
-    got: list[Tensor], reference: Reference, numerics: Numerics, nan_defined: bool
+    got: list[Tensor],
+    reference: Reference,
+    numerics: Numerics,
+    nan_defined: bool,
+    suspected: bool = False,
 ) -> Judgement:
-    """`nan_defined`: the operands hold NaN or infinity on purpose, so a NaN result is required."""
+    """`nan_defined`: the operands hold NaN or infinity on purpose, so a NaN result is required.
+
+    `suspected`: a call just like it was proved wrong, so a gross error needs less proof.
+    """
     if checksum.applies(reference) and checksum.agrees(got[0], reference, numerics):
         return facts.wrong_dtype(got, reference, numerics) or "passed"
     if (cutting := reference.cutting()) is None:
-        return _judge_whole(got, reference, numerics, nan_defined)
+        return _judge_whole(got, reference, numerics, nan_defined, suspected)
     [result], [shape] = got, pieces.shapes_of(reference)
     if result.shape != shape:
         return wrong_shape(0, result.shape, shape)
     verdict: Judgement = "passed"
     for whole in pieces.pieces(reference, cutting):
         piece = pieces.screened(whole, result, numerics.is_host)
-        found = _judge_whole([piece.of(result)], piece.reference, numerics, nan_defined)
+        found = _judge_whole([piece.of(result)], piece.reference, numerics, nan_defined, suspected)
         if isinstance(found, Mismatch) and not found.excuse:
-            return pieces.in_whole(found, piece, result, reference, cutting)
+            return pieces.in_whole(found, piece, result, reference)
         if isinstance(found, Mismatch) and not isinstance(verdict, Mismatch):
-            verdict = pieces.in_whole(found, piece, result, reference, cutting)
+            verdict = pieces.in_whole(found, piece, result, reference)
         elif verdict == "passed":
             verdict = found
     return verdict
 
 
 def _judge_whole(
-    got: list[Tensor], reference: Reference, numerics: Numerics, nan_defined: bool
+    got: list[Tensor], reference: Reference, numerics: Numerics, nan_defined: bool, suspected: bool
 ) -> Judgement:
     if wrong := facts.wrong_dtype(got, reference, numerics):
         return wrong
@@ -76,7 +83,11 @@ def _judge_whole(
         elif wrong := facts.unequal(index, result, reference):
             wrong = replace(wrong, by_formula=reference.by_formula)
             return "inconclusive" if may_be_fused(reference, numerics) else wrong
-    return _judge_rounded(got, rounded, reference, numerics, nan_defined) if rounded else "passed"
+    return (
+        _judge_rounded(got, rounded, reference, numerics, nan_defined, suspected)
+        if rounded
+        else "passed"
+    )
 
 
 def _judge_rounded(
@@ -85,6 +96,7 @@ def _judge_rounded(
     reference: Reference,
     numerics: Numerics,
     nan_defined: bool,
+    suspected: bool,
 ) -> Judgement:
     precision, op = Precision.of(reference, got, numerics), reference.op
     cancels = op.reach != "element" and not (op.relative and reference.gradient is None)
@@ -93,9 +105,15 @@ def _judge_rounded(
     ]
     if not places:
         return "passed"
+    if suspected and len(got) == 1 and (piece := pieces.worst_piece(reference, got[0])):
+        found = _judge_whole([piece.of(got[0])], piece.reference, numerics, nan_defined, True)
+        if isinstance(found, Mismatch) and not found.excuse:
+            return pieces.in_whole(found, piece, got[0], reference)
     reference.prefer_formula()
     comparisons = [Comparison.of(index, got[index], reference, nan_defined) for index in places]
     simulation = Simulation(reference, [one for one in comparisons if one.error.any()])
+    if suspected and (excess := simulation.excess(precision.but(drifts=True), only_gross=True)):
+        return _mismatch(excess, reference, precision, nan_defined)
     if (excess := simulation.excess(precision)) is None:
         return "inconclusive" if any(one.is_lost() for one in comparisons) else "passed"
     if _is_reference_unsure(excess, reference, numerics):

@@ -15,13 +15,17 @@ _PICTURE = 32, 96
 def describe(
     index: int, got: Tensor, expected: Tensor, wrong: Tensor, badness: Tensor | None = None
 ) -> Mismatch:
-    position = int((wrong.to(torch.uint8) if badness is None else badness).argmax())
-    worst: tuple[int, ...] = ()
-    for size in reversed(wrong.shape):
-        position, place = divmod(position, size)
-        worst = (place, *worst)
+    worst = place_of(wrong.to(torch.uint8) if badness is None else badness)
     shown = {"got": _shown(got[worst].item()), "expected": _shown(expected[worst].item())}
     return located(replace(Mismatch(index, (), 0, worst=worst), **shown), wrong)
+
+
+def place_of(badness: Tensor) -> tuple[int, ...]:
+    position, worst = int(badness.argmax()), list[int]()
+    for size in reversed(badness.shape):
+        position, place = divmod(position, size)
+        worst.insert(0, place)
+    return tuple(worst)
 
 
 def located(mismatch: Mismatch, wrong: Tensor) -> Mismatch:

@@ -1,6 +1,5 @@
 """A large call as many small ones, so that no float64 copy of it is ever whole."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from fuzzer.program.outcomes import Mismatch
 from fuzzer.program.steps import Arg, Ref
 
 _WORST_ROWS, _SPREAD_ROWS = 8, 8
-_SCREENED_ELEMENTS = 2**20 + 2**19
+_SCREENED_ELEMENTS, _SAMPLED_ELEMENTS = 2**20 + 2**19, 2**14
 
 
 class Piece(NamedTuple):
@@ -33,30 +32,31 @@ class Piece(NamedTuple):
 
 def pieces(reference: Reference, cutting: Cutting | None) -> Iterator[Piece]:
     if cutting is None:
-        yield Piece(reference, {})
-        return
+        return iter([Piece(reference, {})])
+    return (_piece(reference, cutting, box) for box in cutting.boxes())
+
+
+def _piece(reference: Reference, cutting: Cutting, box: Box) -> Piece:
     call = reference.call
-    arguments = (*call.args, *call.kwargs.values())
-    for box in cutting.boxes():
-        parts = {
-            place: reference.operands[arg][
-                tuple(slice(span.start, span.stop) for span in cutting.part(place, box))
-            ]
-            for place, arg in enumerate(arguments)
-            if isinstance(arg, Ref)
-        }
-        piece = _with_operands(reference, parts)
-        if call.kwargs.get("is_causal") and (rows := box[-2]).start:
-            piece = _causal(piece, torch.arange(rows.start, rows.stop)[:, None])
-        yield Piece(piece, box)
+    parts = {
+        place: reference.operands[arg][
+            tuple(slice(span.start, span.stop) for span in cutting.part(place, box))
+        ]
+        for place, arg in enumerate((*call.args, *call.kwargs.values()))
+        if isinstance(arg, Ref)
+    }
+    piece = _with_operands(reference, parts)
+    if call.kwargs.get("is_causal") and (rows := box[-2]).start:
+        piece = _causal(piece, torch.arange(rows.start, rows.stop)[:, None])
+    return Piece(piece, box)
 
 
 def shapes_of(reference: Reference) -> list[tuple[int, ...]]:
     """Of the true results. Raises if the call is invalid."""
     if (cutting := reference.cutting()) is None:
         return [tuple(result.shape) for result in reference.expected]
-    least = dataclasses.replace(cutting, most=1)
-    shape = list(next(pieces(reference, least)).reference.expected[0].shape)
+    corner = _piece(reference, cutting, dict.fromkeys(cutting.lengths, range(1)))
+    shape = list(corner.reference.expected[0].shape)
     for axis, length in cutting.lengths.items():
         shape[axis] = length
     return [tuple(shape)]
@@ -95,10 +95,11 @@ def screened(piece: Piece, got: Tensor, is_host: bool) -> Piece:
     )
 
 
-def in_whole(
-    found: Mismatch, piece: Piece, got: Tensor, reference: Reference, cutting: Cutting
-) -> Mismatch:
-    """The mismatch of one piece, with the elements of all pieces that are past its tolerance."""
+def in_whole(found: Mismatch, piece: Piece, got: Tensor, reference: Reference) -> Mismatch:
+    """The mismatch of one piece, with the elements of all pieces that are past its tolerance.
+
+    That tolerance may be too tight for the other pieces, so a script may use it only at the worst.
+    """
     if found.kind != "values":
         return replace(found, shape=tuple(got.shape), wrong=got.numel())
     worst = list(found.worst)
@@ -107,7 +108,7 @@ def in_whole(
     for axis, span in piece.box.items():
         worst[got.dim() + axis] += span.start
     wrong = torch.zeros(got.shape, dtype=torch.bool)
-    for other in pieces(reference, cutting):
+    for other in pieces(reference, reference.cutting()):
         mine = other.of(got)
         true = _estimate(other.reference, mine)
         mine = mine.to(true.dtype)
@@ -115,7 +116,24 @@ def in_whole(
     if found.complex:
         wrong = wrong[..., None].expand(real(got).shape).clone()
     wrong[tuple(worst)] = True
+    if not found.bias:
+        atol = found.atol + found.rtol * abs(float(found.expected)) if found.rtol else found.atol
+        found = replace(found, rtol=0, atol=atol, worst_only=bool(atol))
     return replace(mismatches.located(found, wrong), worst=tuple(worst))
+
+
+def worst_piece(reference: Reference, got: Tensor) -> Piece | None:
+    """A small one, around the element that is furthest off."""
+    if (cutting := reference.cutting(_SAMPLED_ELEMENTS)) is None or got.is_complex():
+        return None
+    if (steps := cutting.steps()) == cutting.lengths:
+        return None
+    true = reference.expected[0]
+    errors = (got - true).abs_().nan_to_num_(torch.inf).masked_fill_(~true.isfinite(), 0)
+    place = mismatches.place_of(errors)
+    starts = {axis: place[axis] // step * step for axis, step in steps.items()}
+    box = {a: range(n, min(n + steps[a], cutting.lengths[a])) for a, n in starts.items()}
+    return _piece(reference, cutting, box)
 
 
 def _estimate(reference: Reference, like: Tensor, trusts_kernel: bool = False) -> Tensor:

@@ -50,6 +50,7 @@ _SOLVERS = re.compile("linalg_(solve|inv|lu_factor)_ex")
 _USUAL_ULPS = 4
 _WINOGRAD = 4  # Roundoffs of the largest sum nearby, which its transforms spread around.
 _POOL = 16381
+_SIGN = -(2**63)
 _LOUD = 2.5  # Louder noise finds jumps, as when a saturated softmax switches keys.
 PLAIN = -2  # The trial in which every intermediate is really rounded to the working type.
 OVERFLOW = -1  # The trial in which nothing is rounded, and all that can overflow does.
@@ -322,10 +323,14 @@ class Rounding(Interceptor):
         )
 
     def _noise_by_value(self, tensor: Tensor) -> Tensor:
-        digits = tensor.frexp().mantissa.div_(self.precision.roundoff).round_().nan_to_num_(0, 0, 0)
-        places = digits.long().abs_().remainder_(_POOL).mul_(self._random.randrange(1, _POOL))
-        noise = _noise_pool()[places.add_(self._random.randrange(_POOL)).remainder_(_POOL)]
-        return torch.where(tensor < 0, -noise, noise)
+        """A hash of the digits that the working type keeps."""
+        bits = tensor.double().resolve_neg().view(torch.int64)
+        dropped = 53 + round(math.log2(self.precision.roundoff))
+        digits = (bits + (1 << dropped - 1)).bitwise_and_(2**52 - 1).bitwise_right_shift_(dropped)
+        digits.mul_(self._random.randrange(1, _POOL, 2)).add_(self._random.randrange(_POOL))
+        noise = _noise_pool().take(digits.bitwise_and_(2**14 - 1))
+        noise.view(torch.int64).bitwise_xor_(bits & _SIGN)
+        return noise
 
 
 def _inexact(result: Any) -> list[Tensor]:

@@ -22,8 +22,8 @@ from fuzzer.supervisor.compiling import with_other_layouts, with_other_values
 from fuzzer.supervisor.station import Station
 from fuzzer.triage import health
 
-_CANARY_SECONDS, _SWEEP_AT = 15, 20
-_SWEPT_BYTES_PER_SECOND = 2**26  # Of the whole run, so that the sweep takes a small share of it.
+_CANARY_SECONDS, _SWEEP_AT = 15, 150
+_SWEPT_BYTES_PER_SECOND = 2**25  # Of the whole run, so that the sweep takes a small share of it.
 _REUSES, _MOST_REUSED_COST, _MOST_NEW_SHAPES = 4, 2**21, 2
 _MOST_COMPILED = 500  # In one worker: the cache of MPS never shrinks.
 _TOO_LONG = Outcome("unjudged", reason="it might outlast the time limit of a card with a display")
@@ -57,7 +57,9 @@ class Fuzzer:
         self._stop = station.pool.launcher.stop
         self._duration, self._started = duration, time.monotonic()
         self._next_canaries = 0.0 if number == 0 else math.inf
-        self._next_sweep = min(duration / 10, _SWEEP_AT) if number == 0 else math.inf
+        self._next_sweep = min(duration * 0.7, _SWEEP_AT) if number == 0 else math.inf
+        if number == 0 and station.pool.stack.own_memory:  # There it takes only a moment.
+            self._next_sweep = 0
         self._compilations, self._compiled = station.compilations, 0
         self._rng = random.Random(number)
         self._runner = Runner(station.pool, veteran=number == 0 and duration >= _VETERAN_FROM)
@@ -104,7 +106,7 @@ class Fuzzer:
             self._next_sweep = math.inf
             if (size := self._sweepable()) >= 2**20:
                 self._runner.close()  # Its cache holds memory that is to be tested.
-                self._passes(health.sweep(size), (), alone=True)
+                self._passes(health.sweep(size), (), alone=self._pool.stack.own_memory)
                 self._runner.close()
 
     def _sweepable(self) -> int:

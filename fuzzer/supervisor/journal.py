@@ -48,7 +48,7 @@ class Journal:
             is_new = not path.exists()
             with path.open("wb" if is_new else "r+b", buffering=0) as file:
                 file.write(len(packed).to_bytes(4, "little") + packed)
-                os.fsync(file.fileno())
+                getattr(os, "fdatasync", os.fsync)(file.fileno())
             if is_new:
                 platforms.flush_folder(self._folder)
 

@@ -17,6 +17,7 @@ _MOST_ALIKE = 3  # With this many suspects waiting, their op rests. More would o
 _MOST_UNPAUSED = 24  # The same for transfers, which every program has, so that all fuzzing rests.
 _MOST_WAITING = 60  # Of all kinds. Fuzzing then rests until triage has caught up.
 _BUSY = 3  # With this many jobs ready, a second thread helps.
+_FIRST_MINUTES = 150  # Seconds in which most faults are still to be found, so polish gets no help.
 _SPARE_SHARE = 0.15  # Of the time, for what is no fault of this stack.
 _FIRST_SPARE_SECONDS = 15
 _WORKAROUND_RETRIES = 2
@@ -59,6 +60,13 @@ class Job:
     @property
     def name(self) -> tuple[Stage, Key]:
         return self.stage, self.finding.key
+
+    @property
+    def places(self) -> list[tuple[str, bool]]:
+        """Its op, and its kernel if that is known."""
+        site = self.finding.site
+        names = [self.finding.case.failure.op, *([site.kernel.name] if site else [])]
+        return [(name, self.hangs) for name in names]
 
     @property
     def can_wait(self) -> bool:
@@ -142,6 +150,7 @@ class Queue:
             if hangs in (None, job.hangs)
             and self._not_before.get(job.name, 0) <= now
             and (not job.can_wait or (has_spare and not helper))
+            and not (helper and job.is_polish and now < _FIRST_MINUTES and not self.is_closing)
             and not (self.is_closing and job.is_polish and job.stage != Stage.SCRIPT)
         ]
         if helper and len(ready) < _BUSY and not self.is_closing:
@@ -175,15 +184,13 @@ class Queue:
         return job
 
     def _ready(self, findings: Findings, busy: Collection[Key] = ()) -> list[Job]:
-        """Two threads in one op would file one fault twice."""
-        taken = {
-            (job.finding.case.failure.op, job.hangs) for job in self.active if not job.is_polish
-        }
+        """Two threads in one op would file one fault twice, and in one kernel two faults as one."""
+        taken = {place for job in self.active if not job.is_polish for place in job.places}
         keys = {*busy, *self.held, *(job.finding.key for job in self.active)}
         return [
             job
             for job in self.jobs(findings)
-            if job.finding.key not in keys and (job.finding.case.failure.op, job.hangs) not in taken
+            if job.finding.key not in keys and taken.isdisjoint(job.places)
         ]
 
     def is_wanted(self, findings: Findings) -> bool:

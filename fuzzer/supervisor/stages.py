@@ -251,7 +251,8 @@ class Triage:
             self._others_than(finding, twin),
             1 if self._job and self._job.thorough else _FIRST_SHARE,
         )
-        found = explain(trial, finding.site, self.relatives(finding.case.failure.op))
+        relatives = self.relatives(finding.case.failure.op)
+        found = explain(trial, finding.site, relatives, is_hurried=self.is_wanted)
         self.owner.apply(transitions.explained, finding.key, found)
         log.info("rule", finding=finding.id, rule=found.rule.text or "none fits")
         self._merge(finding)

@@ -49,7 +49,7 @@ class Station:
         self.orders = Orders(
             self.orders.avoid if avoid == self.orders.avoid else avoid,  # Workers remember it.
             self.queue.pause(findings),
-            any(not job.hangs for job in self.queue.active),
+            any(not job.hangs and not job.is_polish for job in self.queue.active),
             self.queue.is_wanted(findings),
         )
         self.histories = {key: one for key, one in self.histories.items() if key in findings.by_key}

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ from fuzzer.triage import nearby
 from fuzzer.triage.trial import Spent, Trial
 
 _FRESH_POINTS, _FRESH_FAILURES = 160, 15  # That a rule must foretell before we are sure of it.
+_FRESH_IN_A_HURRY = 32
 _MOST_POINTS = 900
 _BETWEEN_FITS = 12
 _CHEAP_SECONDS = 0.05
@@ -37,10 +38,17 @@ class Explanation:
 
 
 def explain(
-    trial: Trial, site: Site, relatives: Sequence[Program], known: Sequence[Point] = ()
+    trial: Trial,
+    site: Site,
+    relatives: Sequence[Program],
+    known: Sequence[Point] = (),
+    is_hurried: Callable[[], bool] = bool,
 ) -> Explanation:
-    """`known`: the points of an earlier study, which this one goes on with."""
-    return _Study(trial, site, relatives, known).run()
+    """`known`: the points of an earlier study, which this one goes on with.
+
+    `is_hurried`: a rule that has held for a while will do for now.
+    """
+    return _Study(trial, site, relatives, known).run(is_hurried)
 
 
 class _Study:
@@ -69,13 +77,13 @@ class _Study:
         self._costly = trial.case.failure.symptom == "hang"
         self._fitted = Fit(((),), 0, 0, 1, 0)
 
-    def run(self) -> Explanation:
+    def run(self, is_hurried: Callable[[], bool]) -> Explanation:
         finished = False
         with contextlib.suppress(Spent):
             if len(self._points) < _FRESH_POINTS // 2:
                 self._one_at_a_time()
             self._refit()
-            self._challenge()
+            self._challenge(is_hurried)
             finished = True
         self._refit(least_strays=1)
         rule = rule_of(self._fitted, self._trial.case, self._site, self._points, self._fresh)
@@ -90,7 +98,7 @@ class _Study:
     def _is_sure(self) -> bool:
         return self._is_tested() and self._fitted.is_telling
 
-    def _challenge(self) -> None:
+    def _challenge(self, is_hurried: Callable[[], bool]) -> None:
         moves = itertools.cycle(
             (
                 self._afar,
@@ -108,6 +116,8 @@ class _Study:
         for _ in range(_MOST_POINTS):
             if (self._is_tested() and not doubts) or len(self._points) >= _MOST_POINTS:
                 return
+            if len(self._fresh) >= _FRESH_IN_A_HURRY and not doubts and is_hurried():
+                raise Spent
             for point in next(moves)():
                 is_foretold = point.failed == self._fitted.holds(point)
                 if is_foretold and self._essence(point) in seen:  # It would be no new evidence.

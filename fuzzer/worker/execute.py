@@ -363,7 +363,9 @@ class Execution:
             and step.values.kind == "nonfinite"
             for ref in call.operands()
         )
-        judgement = oracle.judge(got, self._reference, self._device.numerics, nan_defined)
+        judgement = oracle.judge(
+            got, self._reference, self._device.numerics, nan_defined, self._request.suspected
+        )
         if judgement == "passed" and OPS[call.op].random:
             judgement = self._judge_draws(call)
         if not isinstance(judgement, Mismatch):
