@@ -23,7 +23,7 @@ from fuzzer.supervisor.station import Station
 from fuzzer.triage import health
 
 _CANARY_SECONDS, _SWEEP_AT = 15, 150
-_SWEPT_BYTES_PER_SECOND = 2**25  # Of the whole run, so that the sweep takes a small share of it.
+_SWEPT_BYTES = 3 * 2**26  # Of shared memory, which is slow to take, in a run of one second.
 _REUSES, _MOST_REUSED_COST, _MOST_NEW_SHAPES = 4, 2**21, 2
 _MOST_COMPILED = 500  # In one worker: the cache of MPS never shrinks.
 _TOO_LONG = Outcome("unjudged", reason="it might outlast the time limit of a card with a display")
@@ -119,10 +119,8 @@ class Fuzzer:
             or self._station.frozen_programs
         ):
             return 0
-        shared = math.inf if stack.own_memory else platforms.free_host_memory() / 8
-        return int(
-            min(self._pool.free_memory * 0.8, shared, self._duration * _SWEPT_BYTES_PER_SECOND)
-        )
+        shared = min(platforms.free_host_memory() / 8, _SWEPT_BYTES * math.sqrt(self._duration))
+        return int(min(self._pool.free_memory * 0.8, math.inf if stack.own_memory else shared))
 
     def _passes(self, program: Program, avoid: tuple[Avoid, ...], alone: bool = False) -> bool:
         self._journal([program])
