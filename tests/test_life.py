@@ -24,7 +24,7 @@ from fuzzer.render import page, repro
 from fuzzer.supervisor import transitions
 from fuzzer.supervisor.findings import Findings
 from fuzzer.supervisor.keeper import Keeper
-from fuzzer.supervisor.queue import Queue
+from fuzzer.supervisor.queue import Queue, Role
 from fuzzer.triage.explain import Explanation
 from fuzzer.triage.trial import Budget
 
@@ -181,7 +181,7 @@ def test_look_alikes_are_all_kept_and_their_op_rests_instead():
 def test_a_suspect_whose_triage_breaks_does_not_keep_its_op_at_rest():
     findings = after((transitions.failed, failure("torch.exp", symptom="hang")))
     queue = Queue(STACKS[0], Budget())
-    job = queue.take(findings, hangs=True, busy=(), now=0)
+    job = queue.take(findings, Role.HANGS, busy=(), now=0)
     assert queue.pause(findings).ops == {"torch.exp"}
 
     queue.finish(job, findings, seconds=1, is_news=False, now=1)

@@ -174,9 +174,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
     apply.add_argument("command", nargs=argparse.REMAINDER, help="the command, after --")
     _run_flags(run := command("run", "fuzz a device, and keep what breaks"))
-    run.add_argument(
-        "--junit", type=Path, metavar="FILE", help="also write the result as JUnit XML"
-    )
+    _run_flags(fleet := command("fleet", "do a run on every device of a Ray cluster"))
+    fleet.add_argument("--address", metavar="HOST:PORT", help="or auto (a new, local cluster)")
+    for one in run, fleet:
+        one.add_argument(
+            "--junit", type=Path, metavar="FILE", help="also write the result as JUnit XML"
+        )
     compare = command(
         "compare", "say what changed between two corpora; exit 1 if a fault is new", json=True
     )

@@ -52,7 +52,7 @@ def lines(findings: Sequence[Summary]) -> list[str]:
         marks += ["took the device down"] * bool(finding.takedowns)
         marks += [f"its script {finding.script}"] * (finding.script not in ("", "fails"))
         note = "".join(f"[{mark}] " for mark in marks)
-        found.append(
-            printable(f"{finding.id:{width}}  {finding.count:>4}x  {note}{finding.headline}")
-        )
+        nodes = f" [{finding.nodes}]" * bool(finding.nodes)
+        line = f"{finding.id:{width}}  {finding.count:>4}x  {note}{finding.headline}{nodes}"
+        found.append(printable(line))
     return found

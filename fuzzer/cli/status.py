@@ -25,7 +25,7 @@ def main(options: argparse.Namespace) -> int:
         rows = {
             "State": state or "ended without a word: it was killed, or the machine went down",
             "Started": f"{status.started}, {status.elapsed / 60:.0f} of {status.duration / 60:.0f} minutes done",
-            "Devices": "; ".join(map(str, status.stacks)),
+            "Devices": f"\n{'':10}".join([status.where(), *map(str, status.nodes)]),
             "Cases": f"{status.tally.cases:,}, {rate:.0f} a second",
             "Steps": status.tally.summary(),
             "Findings": ", ".join(status.findings) or "none",

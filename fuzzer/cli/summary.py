@@ -6,16 +6,29 @@ from collections.abc import Iterator
 
 from fuzzer.cli import list_findings
 from fuzzer.corpus.finding import Finding
+from fuzzer.corpus.status import Status
 from fuzzer.settings import Settings
 from fuzzer.supervisor.findings import Findings
+from fuzzer.supervisor.keeper import Keeper
 from fuzzer.supervisor.loop import Ending, Run
 
 _MOST_LINES = 60
 
 
 def lines(run: Run, ending: Ending, settings: Settings) -> Iterator[str]:
-    status, tally = run.status, run.status.tally
-    where = " on " + "; ".join(map(str, status.stacks)) if status.stacks else ""
+    yield from of_steps(run.status, ending)
+    if run.plan.model:
+        yield from run.plan.model.summary()
+    for station in run.stations[:1]:
+        for strategy, error in station.schedule.broken.items():
+            yield f"The strategy {strategy.name} is broken, and was left out: {error}"
+    yield from _ops_left_out(run)
+    if run.keeper:
+        yield from of_findings(run.keeper, ending, settings)
+
+
+def of_steps(status: Status, ending: Ending) -> Iterator[str]:
+    tally, where = status.tally, f" on {status.where()}" * bool(status.stacks)
     yield f"{ending.text[0].upper()}{ending.text[1:]}: {tally.cases:,} cases in {status.elapsed:.0f} s{where}."
     if any(stack.automatic_cpu for stack in status.stacks):
         yield "This torch is built for the CPU only. No GPU was tested."
@@ -23,25 +36,20 @@ def lines(run: Run, ending: Ending, settings: Settings) -> Iterator[str]:
     own_errors = [reason for reason in tally.skips if reason.startswith("fuzzer error")]
     for reason in dict.fromkeys([*dict(Counter(tally.skips).most_common(3)), *own_errors[:3]]):
         yield f"  {tally.skips[reason]:,}x {reason}"
-    if run.plan.model:
-        yield from run.plan.model.summary()
-    for station in run.stations[:1]:
-        for strategy, error in station.schedule.broken.items():
-            yield f"The strategy {strategy.name} is broken, and was left out: {error}"
-    yield from _ops_left_out(run)
-    if run.keeper is None:
-        return
-    groups = {heading: found for heading, found in _groups(run.findings).items() if found}
+
+
+def of_findings(keeper: Keeper, ending: Ending, settings: Settings) -> Iterator[str]:
+    groups = {heading: found for heading, found in _groups(keeper.findings).items() if found}
     for heading, found in groups.items():
         yield f"\n{heading} ({len(found)}):"
         yield from (f"  {line}" for line in list_findings.lines(found[:_MOST_LINES]))
         if len(found) > _MOST_LINES:
             yield "  and more: see `fuzzer list`"
-    if run.keeper.unsaved:
-        yield f"\n{run.keeper.unsaved} of these could not be saved: the disk is full, or the corpus read-only."
-    yield f"\nThe report is {run.corpus.root / 'report.html'}"
+    if keeper.unsaved:
+        yield f"\n{keeper.unsaved} of these could not be saved: the disk is full, or the corpus read-only."
+    yield f"\nThe report is {keeper.corpus.root / 'report.html'}"
     if first := next((found[0] for found in groups.values() if not found[0].fixed_on), None):
-        yield f"Next: fuzzer show {shlex.quote(str(run.corpus.folder(first)))}"
+        yield f"Next: fuzzer show {shlex.quote(str(keeper.corpus.folder(first)))}"
     elif not ending.exit_status:
         corpus = f" --corpus {shlex.quote(settings.corpus)}" * (settings.corpus != "corpus")
         yield f"No findings. Next, for a whole night: fuzzer run --duration 8h{corpus}"

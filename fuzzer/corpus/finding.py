@@ -115,6 +115,18 @@ class Summary(Struct, frozen=True, kw_only=True):
             return None
         return "; ".join(dict.fromkeys(str(result.stack) for result in once_failed))
 
+    @property
+    def nodes(self) -> str:
+        """In a fleet: where it fails, and whether that singles out a card."""
+        failing = [one.stack for one in self.results if one.stack.node and one.state == "fails"]
+        twins = sum(
+            one.state == "passes" and any(map(one.stack.is_twin, failing)) for one in self.results
+        )
+        places = ", ".join(stack.place for stack in failing)
+        if failing and twins >= len(failing):
+            return f"only {places}, while {twins} just like it pass{'es' * (twins == 1)}: suspect the card"
+        return places
+
     def state_on(self, stack: Stack) -> str | None:
         return next((one.state for one in self.results if one.stack.is_same(stack)), None)
 

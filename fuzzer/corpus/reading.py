@@ -23,6 +23,8 @@ from fuzzer.program.rules import Point
 CASE, FINDING, ORIGINAL = "case.msgpack", "finding.json", "original.msgpack"
 POINTS, TENSORS = "points.msgpack", "tensors.json"
 UNCONFIRMED, IMPRECISE, UPSTREAM = "unconfirmed", "imprecise", "upstream"  # Folders in a corpus.
+DATA = frozenset((CASE, FINDING, ORIGINAL, POINTS, TENSORS))
+SUBFOLDERS = UPSTREAM, IMPRECISE, UNCONFIRMED
 CASE_FORMAT = "fuzzer case"
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fuzzer import files
 from fuzzer.corpus.store import Corpus
@@ -47,6 +48,17 @@ class Tally(Struct):
             if reason in self.skips or len(self.skips) < most:
                 self.skips[reason] = self.skips.get(reason, 0) + 1
 
+    def include(self, other: "Tally") -> None:
+        self.cases += other.cases
+        self.steps = dict(Counter(self.steps) + Counter(other.steps))
+        self.skips = dict(Counter(self.skips) + Counter(other.skips))
+        for op, row in other.coverage.items():
+            for dtype, theirs in row.items():
+                cell = self.coverage.setdefault(op, {}).setdefault(dtype, Cell())
+                cell.largest = max(cell.largest, theirs.largest)
+                for verdict, count in theirs.verdicts.items():
+                    cell.verdicts[verdict] = cell.verdicts.get(verdict, 0) + count
+
     @property
     def checked(self) -> int:
         return sum(self.steps.get(verdict, 0) for verdict in _CHECKED)
@@ -54,6 +66,19 @@ class Tally(Struct):
     def summary(self) -> str:
         counts = Counter(self.steps).most_common()
         return ", ".join(f"{count:,} {verdict}" for verdict, count in counts) or "none"
+
+
+class Node(Struct):
+    """One device of a fleet."""
+
+    name: str
+    device: str
+    state: str  # What it is doing, or how it ended.
+    checked: int
+    is_sound: bool  # So far, nothing has kept it from doing its share.
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.device}): {self.checked:,} steps checked; {self.state}"
 
 
 class Status(Struct):
@@ -70,6 +95,17 @@ class Status(Struct):
     cases_per_second: float = 0
     findings: list[str] = []  # Confirmed in this run.
     tally: Tally = msgspec.field(default_factory=Tally)
+    nodes: list[Node] = []
+
+    def where(self) -> str:
+        """In a fleet, each kind of card once."""
+        stacks = (replace(s, device=s.type, node="") if s.node else s for s in self.stacks)
+        return "; ".join(dict.fromkeys(map(str, stacks)))
+
+    def line(self) -> str:
+        left = round(max(self.duration - self.elapsed, 0))
+        clock = f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02}"
+        return f"{clock} left, {self.cases_per_second:.0f} cases/s, {len(self.findings)} found; {self.doing}"
 
 
 def write(corpus: Corpus, status: Status) -> None:

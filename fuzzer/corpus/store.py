@@ -19,10 +19,12 @@ from fuzzer.corpus.finding import FORMAT_VERSION, Finding, Summary
 from fuzzer.corpus.reading import (
     CASE,
     CASE_FORMAT,
+    DATA,
     FINDING,
     IMPRECISE,
     ORIGINAL,
     POINTS,
+    SUBFOLDERS,
     TENSORS,
     UNCONFIRMED,
     UPSTREAM,
@@ -34,7 +36,6 @@ from fuzzer.program.cases import Case
 from fuzzer.program.codec import pack
 
 _Read = TypeVar("_Read")
-_SUBFOLDERS = (UPSTREAM, IMPRECISE, UNCONFIRMED)
 OnDamage = Callable[[UsageError], object]
 
 
@@ -57,7 +58,7 @@ class Corpus:
         """Confirmed findings come first."""
         return [
             folder
-            for parent in (self.root, *(self.root / name for name in _SUBFOLDERS))
+            for parent in (self.root, *(self.root / name for name in SUBFOLDERS))
             if parent.is_dir()
             for folder in sorted(parent.iterdir())
             if (folder / FINDING).exists() or (folder / CASE).exists()
@@ -78,10 +79,7 @@ class Corpus:
                     on_damage(error)
 
     def folder(self, finding: Summary) -> Path:
-        if finding.status != "confirmed":
-            return self.root / UNCONFIRMED / finding.id
-        home = IMPRECISE if finding.imprecise else UPSTREAM if finding.upstream else ""
-        return self.root / home / finding.id
+        return self.root / place_of(finding)
 
     def find(self, name: str) -> Path:
         """A finding's folder, from its path, its id or the start of either."""
@@ -106,7 +104,7 @@ class Corpus:
     @staticmethod
     def holding(folder: Path) -> "Corpus":
         parent = folder.absolute().parent
-        return Corpus(parent.parent if parent.name in _SUBFOLDERS else parent)
+        return Corpus(parent.parent if parent.name in SUBFOLDERS else parent)
 
     def check_writable(self) -> None:
         """Without creating anything."""
@@ -141,7 +139,7 @@ class Corpus:
 
     def save(self, finding: Finding, texts: Mapping[str, str]) -> None:
         """A new folder appears whole. In an old one, each file changes at once."""
-        folder, contents = self.folder(finding), _contents(finding)
+        folder, contents = self.folder(finding), data_files(finding)
         if folder.exists():
             for name, content in contents.items():
                 files.replace_if_changed(folder / name, content)
@@ -166,8 +164,7 @@ class Corpus:
         folder = self.folder(finding)
         if not folder.exists():
             return
-        data = CASE, FINDING, ORIGINAL, POINTS, TENSORS
-        if all(path.name in data or documents.is_untouched(path) for path in folder.iterdir()):
+        if all(path.name in DATA or documents.is_untouched(path) for path in folder.iterdir()):
             self._drafts.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(folder.rename(self._drafts / uuid.uuid4().hex))
         else:
@@ -175,11 +172,18 @@ class Corpus:
             folder.rename(self.root / "superseded" / f"{folder.name}-{uuid.uuid4().hex[:4]}")
 
 
+def place_of(finding: Summary) -> str:
+    """Its folder, within a corpus."""
+    home = IMPRECISE if finding.imprecise else UPSTREAM if finding.upstream else ""
+    home = home if finding.status == "confirmed" else UNCONFIRMED
+    return f"{home}/{finding.id}" if home else finding.id
+
+
 def pack_case(case: Case) -> bytes:
     return pack({"format": CASE_FORMAT, "version": FORMAT_VERSION} | msgspec.to_builtins(case))
 
 
-def _contents(finding: Finding) -> dict[str, bytes]:
+def data_files(finding: Finding) -> dict[str, bytes]:
     contents = {ORIGINAL: pack_case(finding.original), CASE: pack_case(finding.case)}
     if finding.points:
         contents[POINTS] = pack(finding.points)

@@ -27,11 +27,14 @@ class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
     setup: str = ""  # Of the set-up file.
     variables: str = ""  # Of those from --env that are not among `switches`.
     with_workarounds: bool = False
+    node: str = ""  # Its machine, in a fleet.
 
     def __str__(self) -> str:
-        return (
-            f"{self.name or self.device} ({self.device}), torch {self.versions.get('torch', '?')}"
-        )
+        return f"{self.name or self.device} ({self.place}), torch {self.versions.get('torch', '?')}"
+
+    @property
+    def place(self) -> str:
+        return f"{self.device} on {self.node}" if self.node else self.device
 
     @property
     def type(self) -> str:
@@ -42,7 +45,7 @@ class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
 
     def identity(self) -> tuple[object, ...]:
         """What stays the same when torch or the driver is updated."""
-        device = self.device.removesuffix(":0"), self.name, self.architecture
+        device = self.device.removesuffix(":0"), self.node, self.name, self.architecture
         settings = frozenset(self.switches.items()), frozenset(changed_flags(self.flags).items())
         return *device, *settings, self.variables, self.with_workarounds, self.setup
 
@@ -50,6 +53,11 @@ class Stack(Struct, frozen=True, tag="stack", omit_defaults=True):
         if UNRECORDED in (self.setup, other.setup) and self.setup and other.setup:
             other = replace(other, setup=self.setup)
         return self.identity() == other.identity()
+
+    def is_twin(self, other: "Stack") -> bool:
+        """Another card of the same model, under the same software."""
+        moved = replace(other, device=self.device, node=self.node)
+        return self.type == other.type and self.versions == other.versions and self.is_same(moved)
 
     def lacks(self, found_on: "Stack") -> str:
         """The flag that a fault was found with, and that a case can't apply by itself."""

@@ -94,6 +94,7 @@ def facts(finding: Finding) -> dict[str, str]:
     found = {
         "Where": f"{place}{subject(failure)}, in the {failure.phase} phase",
         "In your script": finding.source,
+        "In the fleet": finding.nodes,
         "Looks like": finding.reported,
         "Kernel": finding.site.kernel.name if finding.site else "",
         "Case": ", ".join(filter(None, (case.program.dtype, sizes))) if names else "",

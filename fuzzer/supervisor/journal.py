@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import structlog
@@ -86,14 +86,23 @@ def forget_this_boot(corpus: Corpus) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def running(corpus: Corpus) -> list[Program]:
+    """What a live run has on its devices just now."""
+    paths = (corpus.state / "journal").glob("*/*")
+    return [program for record in _read(paths) for program in record.programs]
+
+
 def _records(folder: Path) -> Iterator[Record]:
     """Those from before this boot."""
-    for path in sorted(folder.glob("*")):
+    records = _read(() if folder.suffix else folder.glob("*"))
+    return (one for one in records if one.boot != platforms.boot_id() and one.programs)
+
+
+def _read(paths: Iterable[Path]) -> Iterator[Record]:
+    for path in sorted(paths):
         with contextlib.suppress(OSError, ValueError):  # Torn: so its programs had not started.
             content = path.read_bytes()
-            record = unpack(content[4 : 4 + int.from_bytes(content[:4], "little")], Record)
-            if record.boot != platforms.boot_id() and record.programs and not path.parent.suffix:
-                yield record
+            yield unpack(content[4 : 4 + int.from_bytes(content[:4], "little")], Record)
 
 
 def _file_freeze(keeper: Keeper, records: list[Record]) -> str | None:

@@ -19,6 +19,7 @@ import structlog
 from fuzzer.app.model import TracedModel
 from fuzzer.app.trace import Context
 from fuzzer.backends import backend_of
+from fuzzer.corpus import arrivals
 from fuzzer.corpus import status as status_file
 from fuzzer.corpus.finding import Key, new_finding, now
 from fuzzer.corpus.status import Status
@@ -41,7 +42,7 @@ from fuzzer.supervisor.inbox import Inbox
 from fuzzer.supervisor.journal import Journal
 from fuzzer.supervisor.keeper import Keeper, Transition
 from fuzzer.supervisor.outages import OutageRecorder
-from fuzzer.supervisor.queue import Job, Queue
+from fuzzer.supervisor.queue import Job, Queue, Role
 from fuzzer.supervisor.stages import Triage
 from fuzzer.supervisor.station import Station
 from fuzzer.triage.trial import Budget
@@ -75,7 +76,8 @@ class Plan:
 
 
 class Run:
-    def __init__(self, settings: Settings, plan: Plan) -> None:
+    def __init__(self, settings: Settings, plan: Plan, supervisors: int = 1) -> None:
+        self._supervisors = supervisors
         self._settings, self.plan, self.skipped = settings, plan, plan.skipped
         devices.check_setup(settings)
         self._baseline = Corpus(Path(settings.baseline)).require() if settings.baseline else None
@@ -113,12 +115,6 @@ class Run:
             self.status.ended, self.status.doing = ending.text, "nothing"
             self._publish()
         return ending
-
-    def line(self) -> str:
-        status = self.status
-        left = round(max(status.duration - status.elapsed, 0))
-        clock = f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02}"
-        return f"{clock} left, {status.cases_per_second:.0f} cases/s, {len(status.findings)} found; {status.doing}"
 
     # Events, which other threads send
 
@@ -195,27 +191,28 @@ class Run:
         recorded = self.plan.model.context if self.plan.model else Context({}, {})
         try:
             names = devices.device_names(launcher, settings, self._pools.append)
+            sharers = len(names) * self._supervisors
             self._pools = [
                 devices.make_pool(
                     launcher,
                     settings,
                     name,
-                    len(names),
+                    sharers,
                     recorded.switches,
                     changed_flags(recorded.flags),
                 )
                 for name in names
             ]
             for pool in self._pools:
-                devices.open_and_fit(pool, settings, len(names))
+                devices.open_and_fit(pool, settings, sharers)
         except CannotOpen as error:
             self._inbox.call(self._open_corpus)
             self.apply(transitions.would_not_open, new_finding("confirmed", error.case))
             raise
         self._inbox.call(self._start)
 
-    def _triage(self, station: Station, name: str) -> None:
-        record = partial(self.journal, station, name)
+    def _triage(self, station: Station, role: Role) -> None:
+        record = partial(self.journal, station, role.name)
         runner = Runner(station.pool, lambda program: record([program]))
         triage = Triage(
             runner,
@@ -225,13 +222,14 @@ class Run:
             skipped=lambda: self.skipped | station.frozen_ops,
             worked_for=lambda: station.worked_for,
             is_wanted=lambda: (
-                station.orders.triage_is_wanted and (name != "hangs" or station.queue.is_closing)
+                station.orders.triage_is_wanted
+                and (role is not Role.HANGS or station.queue.is_closing)
             ),
         )
         idle_rounds = 0
         with contextlib.closing(runner):
             while not self._launcher.stop.is_set():
-                if job := self._inbox.call(partial(self._take, station, name)):
+                if job := self._inbox.call(partial(self._take, station, role)):
                     self._do(station, triage, job)
                     record([])
                     idle_rounds = 0
@@ -258,12 +256,9 @@ class Run:
             station.refresh(findings)
         return findings
 
-    def _take(self, station: Station, name: str) -> Job | None:
+    def _take(self, station: Station, role: Role) -> Job | None:
         busy = {job.finding.key for other in self.stations for job in other.queue.active}
-        hangs = None if name == "all" else name == "hangs"
-        if job := station.queue.take(
-            self.findings, hangs, busy, self.status.elapsed, name == "helper"
-        ):
+        if job := station.queue.take(self.findings, role, busy, self.status.elapsed):
             station.refresh(self.findings)
         return job
 
@@ -299,11 +294,10 @@ class Run:
             log.info("fuzzing", device=str(pool.stack), workers=pool.workers, seed=self.status.seed)
             for thread in range(pool.workers):
                 self._start_thread(Fuzzer(self, station, thread, self.status.duration).run)
-            names = ["triage", "hangs", *["helper"] * (pool.workers > 1)]
-            for name in (
-                ["all"] if pool.workers == backend_of(pool.stack).most_workers == 1 else names
-            ):
-                self._start_thread(partial(self._triage, station, name))
+            roles = [Role.OTHERS, Role.HANGS, *[Role.HELPER] * (pool.workers > 1)]
+            bears_few = pool.workers == backend_of(pool.stack).most_workers == 1
+            for role in [Role.ALL] if bears_few else roles:
+                self._start_thread(partial(self._triage, station, role))
 
     def _stop(self) -> None:
         if self._journal:
@@ -329,6 +323,8 @@ class Run:
             self._describe()
             if looked - published >= _STATUS_SECONDS:
                 published = looked
+                for finding in arrivals.take(self.corpus) if self.stations else ():
+                    self._apply(partial(transitions.heard_of, finding=finding))
                 self._publish()
             on_tick()
         match self._errors:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 from fuzzer.corpus.finding import Finding, Key
 from fuzzer.generate.regions import STRATEGY_NAMES
@@ -38,6 +38,15 @@ class Stage(Enum):
     # In spare time.
     IMPROVE = "seeking a better workaround for"
     REPEAT = "repeating"
+
+
+class Role(Enum):
+    """What a triage thread takes."""
+
+    ALL = auto()
+    HANGS = auto()
+    OTHERS = auto()
+    HELPER = auto()  # The others too, but only while several wait.
 
 
 _URGENCY = {stage: place for place, stage in enumerate(Stage)}
@@ -137,17 +146,17 @@ class Queue:
     def take(
         self,
         findings: Findings,
-        hangs: bool | None,
+        role: Role,
         busy: Collection[Key],
         now: float,
-        helper: bool = False,
     ) -> Job | None:
         """News before more of the same, then the most urgent, then what has wasted least time."""
+        helper = role is Role.HELPER
         has_spare = self._spare_seconds < _FIRST_SPARE_SECONDS + _SPARE_SHARE * now
         ready = [
             job
             for job in self._ready(findings, busy)
-            if hangs in (None, job.hangs)
+            if (role is Role.ALL or job.hangs == (role is Role.HANGS))
             and self._not_before.get(job.name, 0) <= now
             and (not job.can_wait or (has_spare and not helper))
             and not (helper and job.is_polish and now < _FIRST_MINUTES and not self.is_closing)

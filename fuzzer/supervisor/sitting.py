@@ -14,7 +14,7 @@ from fuzzer.settings import Settings
 from fuzzer.supervisor import journal
 from fuzzer.supervisor.keeper import Keeper
 from fuzzer.supervisor.outages import OutageRecorder
-from fuzzer.supervisor.queue import Queue, Stage
+from fuzzer.supervisor.queue import Queue, Role, Stage
 from fuzzer.supervisor.stages import Triage
 from fuzzer.triage.trial import Budget
 
@@ -47,6 +47,6 @@ def triage_on(
 def finish(triage: Triage, stages: Collection[Stage]) -> None:
     """Does all that is left of these stages, the most urgent first."""
     queue = Queue(triage.runner.pool.stack, triage.budget, stages=stages, retests=1)
-    while job := queue.take(triage.owner.findings, None, (), 0):
+    while job := queue.take(triage.owner.findings, Role.ALL, (), 0):
         triage.do(job)
         queue.finish(job, triage.owner.findings, 0, True, 0)

@@ -27,6 +27,15 @@ def failed(findings: Findings, seen: Finding) -> Findings:
     return findings.put(home).but(noticed=findings.noticed | {home.key})
 
 
+def heard_of(findings: Findings, finding: Finding) -> Findings:
+    """Another node has confirmed it. Like a stored finding, it is replayed before it is believed."""
+    if finding.key in findings.by_key:
+        return findings
+    return findings.put(finding).but(
+        stored=findings.stored | {finding.key}, old=findings.old | {finding.id}
+    )
+
+
 def amended(findings: Findings, key: Key, /, **facts: object) -> Findings:
     """For what is learned of one finding, and changes no other."""
     finding = findings.by_key.get(key)
