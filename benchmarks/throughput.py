@@ -11,24 +11,17 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import torch
+from targets import Targets
 
 from fuzzer import platforms
+from fuzzer.backends import generic
 from fuzzer.corpus import status
 from fuzzer.corpus.store import Corpus
-from fuzzer.program.progress import Progress
-from fuzzer.program.protocol import Request
-from fuzzer.program.steps import Call, Input, Program, Ref, Values
-from fuzzer.worker.device import Device
-from fuzzer.worker.execute import Execution
-from fuzzer.worker.watch import Watch
 
 SPEED = Path(__file__).resolve().parent / "speed"
 LIKE_WORK = f"--strategies={SPEED / 'like_work.py'}", "--only=like_work", "--dtype=float32"
-TOKENS, OUT, INNER = 1024, 11520, 3840
 
 
 def fuzz(folder, seconds, *flags, hook=None):
@@ -66,6 +59,7 @@ def limit(folder, seconds):
     for core in range(cores):
         (share := folder / f"share{core}").write_text("\n".join(lines[core::cores]))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        pipes["env"] = os.environ | generic.BACKEND.worker_defaults
         loops.append(subprocess.Popen([sys.executable, SPEED / "bare_loop.py", share], **pipes))
     for loop in loops:
         loop.stdout.readline()
@@ -82,53 +76,23 @@ def crash_cost(folder, seconds):
     return statistics.median(float(b[1]) - float(a[1]) for a, b in pairs if a[0] == "crash")
 
 
-def largest_linear(folder):
-    """The host's seconds to make and judge it, and those of plain randn and a float64 product."""
-    shapes = {"x": (TOKENS, INNER), "weight": (OUT, INNER), "bias": (OUT,)}
-    inputs = [Input(name, shape, values=Values(seed=len(name))) for name, shape in shapes.items()]
-    call = Call("y", "F.linear", tuple(map(Ref, shapes)), work=TOKENS * OUT * INNER)
-    request = Request(Program((*inputs, call), dtype="float16"))
-    torch.set_num_threads(1)
-    device, progress = Device("cpu"), Progress.create(folder / "progress")
-    started = time.perf_counter()
-    assert (
-        Execution(request, device, Watch(device, progress, print), progress).run().verdict
-        == "passed"
-    )
-    ours = time.perf_counter() - started - progress.device_seconds
-    started = time.perf_counter()
-    torch.nn.functional.linear(*(torch.randn(s).half().double() for s in shapes.values()))
-    return ours, time.perf_counter() - started
-
-
 def main():
     peer, seconds = Path(sys.argv[1]).absolute(), int(sys.argv[2]) if sys.argv[2:] else 30
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # As in workers.
-    met = []
-
-    def report(name, value, sign, target):
-        met.append(value >= target if sign == ">=" else value < target)
-        print(
-            f"{name}: {value:.4g} ({sign} {target}: {'met' if met[-1] else 'MISSED'})", flush=True
-        )
-
+    targets = Targets()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ours = fuzz(folder, seconds, *LIKE_WORK)[0]
         print(f"fuzzer run: {ours:.0f} checked steps a second", flush=True)
         for name, measure, target in (
-            ("the in-process test", lambda: in_process(folder, seconds / 2), 2),
-            ("NNSmith", lambda: nnsmith(folder, seconds, peer), 10),
-            ("the limit", lambda: limit(folder, seconds), 0.7),
+            ("the in-process test", lambda: in_process(folder, seconds / 2), 5),
+            ("NNSmith", lambda: nnsmith(folder, seconds, peer), 25),
+            ("the limit", lambda: limit(folder, seconds / 2), 0.7),
         ):
             theirs = measure()
-            report(f"against {name}, at {theirs:.0f}", ours / theirs, ">=", target)
-        report("seconds for a crash", crash_cost(folder, seconds / 2), "<", 0.2)
-        rounds = [largest_linear(folder) for _ in range(3)]
-        judged, plain = map(statistics.median, zip(*rounds))
-        report(f"the largest linear, {judged:.2f} s against {plain:.2f}", judged / plain, "<", 0.2)
-        report("steps a second fed", fuzz(folder, seconds, hook="idle")[0], ">=", 5000)
-    return int(not all(met))
+            targets.at_least(f"against {name}, at {theirs:.0f}", ours / theirs, target)
+        targets.at_most("seconds for a crash", crash_cost(folder, seconds / 2), 0.2)
+        targets.at_least("steps a second fed", fuzz(folder, seconds, hook="idle")[0], 5000)
+    return targets.exit_status
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from fuzzer.backends import backend_of, every
 from fuzzer.backends.backend import KnownBug
 from fuzzer.program.cases import Case
-from fuzzer.program.layouts import PLAIN
 from fuzzer.program.steps import short_name
 
 
@@ -18,6 +17,6 @@ def _fits(bug: KnownBug, case: Case) -> bool:
     return (
         short_name(failure.op) in bug.ops.split()
         and (bug.saying in failure.message if bug.saying else failure.symptom == "wrong")
-        and (not bug.strided or any(step.layout != PLAIN for step in program.inputs()))
+        and (not bug.strided or bool(program.odd_layouts()))
         and (not bug.dtypes or program.dtype in bug.dtypes.split())
     )

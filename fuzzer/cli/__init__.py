@@ -1,5 +1,6 @@
 """The `fuzzer` command. Each subcommand's module loads only when it runs."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from fuzzer.errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    collect_seldom()
     with streams.forgiving() as output:
         try:
             options = make_parser().parse_args(argv)
@@ -24,6 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 2
         except KeyboardInterrupt:
             return 130
+
+
+def collect_seldom() -> None:
+    """Looking for cycles among programs and findings, which have none, would take a fifth of the time."""
+    gc.set_threshold(50_000)
 
 
 def printable(text: str) -> str:

@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _side(path: Path, damaged: list[UsageError]) -> Side:
     corpus = Corpus(path).require()
-    side = Side(corpus.findings(damaged.append), status_file.read(corpus))
+    side = Side(corpus.findings(damaged.append, to_show=True), status_file.read(corpus))
     if not side.findings and side.status is None:
         raise UsageError(f"{path} holds neither findings nor the record of a run")
     return side

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from fuzzer import platforms
-from fuzzer.cli import complain, run
+from fuzzer.cli import collect_seldom, complain, run
 from fuzzer.errors import UsageError
 from fuzzer.fleet.agent import ASSIGNMENT
 from fuzzer.fleet.messages import Assignment
@@ -16,6 +16,7 @@ from fuzzer.program.codec import unpack
 
 def main() -> int:
     platforms.die_with_parent()
+    collect_seldom()
     assignment = unpack(Path(ASSIGNMENT).read_bytes(), Assignment)
     try:
         if sys.argv[1:] != ["devices"]:

@@ -1,6 +1,7 @@
 """`fuzzer report`"""
 
 import argparse
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from fuzzer.render import page
 def main(options: argparse.Namespace) -> int:
     corpus = corpus_from(options).require()
     print(f"Wrote {write(corpus, options.output)}")
+    gc.freeze()  # Or Python frees a large corpus piece by piece before it exits.
     return 0
 
 
@@ -25,7 +27,7 @@ def write(
     damaged: list[str] = []
     if findings is None:
         findings = corpus.findings(
-            lambda error: damaged.append(str(error).replace(str(corpus.root), "", 1))
+            lambda error: damaged.append(str(error).replace(str(corpus.root), "", 1)), to_show=True
         )
     output = output or corpus.root / "report.html"
     check_replaceable(output, page.MARK, "a report of the fuzzer's")

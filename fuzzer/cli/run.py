@@ -1,7 +1,6 @@
 """`fuzzer run`"""
 
 import argparse
-import gc
 import signal
 import sys
 from pathlib import Path
@@ -29,8 +28,6 @@ def run_with(settings: Settings, junit: Path | None = None, supervisors: int = 1
     plan = plan_from(settings)
     night.check_junit(junit)
     logs.configure()
-    # Looking for cycles among programs, which have none, would take a fifth of the time.
-    gc.set_threshold(50_000)
     sys.setswitchinterval(0.0005)  # Or each of triage's round trips waits on generation.
     run, notifier = Run(settings, plan, supervisors), Notifier()
     for number in platforms.stop_signals():

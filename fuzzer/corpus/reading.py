@@ -78,9 +78,13 @@ def _validate_context(case: Case) -> None:
         raise ValueError("its rate of failure is impossible")
 
 
+def _text_of(path: Path) -> str:
+    return read_limited(path).decode("utf-8-sig", "replace")
+
+
 def read_summary(folder: Path) -> Summary:
     path = folder / FINDING
-    text = read_limited(path).decode("utf-8-sig", "replace")
+    text = _text_of(path)
     try:
         _check_version(path, msgspec.json.decode(text, type=_Header).version)
         summary = msgspec.json.decode(text, type=Summary)
@@ -103,14 +107,18 @@ def read_summary(folder: Path) -> Summary:
     return replace(summary, id=folder.name, status=status)
 
 
-def read_finding(folder: Path) -> Finding:
+def read_finding(folder: Path, to_show: bool = False) -> Finding:
+    """`to_show`: it will never be saved, so its first case is left out."""
     summary, case = read_summary(folder), read_case(folder / CASE)
-    original = read_case(folder / ORIGINAL) if (folder / ORIGINAL).exists() else case
+    has_original = not to_show and (folder / ORIGINAL).exists()
+    original = read_case(folder / ORIGINAL) if has_original else case
     finding = Finding(**asdict(summary), case=case, original=original)
     try:
         if (path := folder / POINTS).exists():
             points = unpack(read_limited(path), list[Point])
-            finding = replace(finding, points=tuple(map(migration.upgraded_point, points)))
+            if msgspec.json.decode(_text_of(folder / FINDING), type=_Header).version == 1:
+                points = list(map(migration.upgraded_point, points))
+            finding = replace(finding, points=tuple(points))
         if (path := folder / TENSORS).exists():
             tensors = msgspec.convert(json.loads(read_limited(path)), dict[str, SavedTensor])
             finding = replace(finding, tensors=tensors)

@@ -67,8 +67,8 @@ class Corpus:
     def summaries(self, on_damage: OnDamage) -> list[Summary]:
         return list(self._each(read_summary, on_damage))
 
-    def findings(self, on_damage: OnDamage) -> list[Finding]:
-        return list(self._each(read_finding, on_damage))
+    def findings(self, on_damage: OnDamage, to_show: bool = False) -> list[Finding]:
+        return list(self._each(lambda folder: read_finding(folder, to_show), on_damage))
 
     def _each(self, read: Callable[[Path], _Read], on_damage: OnDamage) -> Iterator[_Read]:
         for folder in self.folders():

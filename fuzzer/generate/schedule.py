@@ -20,13 +20,14 @@ from fuzzer.generate.spending import spend, stretched, tallest, widest, within
 from fuzzer.generate.strategy import Strategy, draw_templates, sequences
 from fuzzer.ops.table import may_run
 from fuzzer.program import edits
-from fuzzer.program.layouts import PLAIN
 from fuzzer.program.steps import Program, TypeName
 
 log = structlog.get_logger()
 _Item = TypeVar("_Item")
 _DRAW_SIZES = (1, 8, 16, 32)  # The first ones are small, so that fuzzing starts at once.
+_RARE_DRAW_SIZES = (1, 10)  # Hundreds of ops each keep a stock, which takes memory.
 _USES_PER_TEMPLATE = 3
+_MOST_CLASSES = 2**16  # Then they are forgotten, and all are news again.
 _SLOW_ELEMENTS_PER_SECOND = 5e6
 TRACED = "traced"  # The family of strategies that are made from a trace.
 INTO_OUT = " into out="  # After the name of a paused op, it pauses only that way of calling it.
@@ -113,7 +114,7 @@ class Schedule:
         self._templates: dict[Strategy, list[Template]] = {}
         self._draws: Counter[Strategy] = Counter()
         self._relatives: dict[str, list[Program]] = {}
-        self._reached: set[object] = set()
+        self._reached: set[int] = set()
         usual = sorted(
             (one for one in self.strategies if _kind(one) == "usual"), key=lambda one: one.weight
         )
@@ -173,8 +174,9 @@ class Schedule:
                     template = min(templates, key=lambda one: len(one.program.calls()))
                     make = self._edges if tier.kind == "edges" else self._variants
                     programs = list(make(template, tier, room))
-            known = len(self._reached)
-            self._reached.update((tier.low, _class_of(program)) for program in programs)
+            if (known := len(self._reached)) > _MOST_CLASSES:
+                known, self._reached = 0, set()
+            self._reached.update(hash((tier.low, _class_of(program))) for program in programs)
             batch = Batch(
                 chosen, tier, programs, (len(self._reached) - known) / max(len(programs), 1)
             )
@@ -298,19 +300,18 @@ class Schedule:
     def _stretched(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """What breaks past a size stays broken, so an op starts at the top of a tier."""
         budget = min(2 ** (tier.high + (tier is _MIDDLE_TIER)), room.elements() // 4)
-        count = 4 if chosen.weight >= _COMMON and tier is _MIDDLE_TIER else 1
-        lone = self._lone(chosen, 3 * count)
-        for dtype in self._common(lone[0]) * count if lone else ():
-            template = self._rng.choice(lone)
-            spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(5))
-            program = variants.plain(
-                max(spent, key=lambda one: template.meter.load(one.sizes).cost), dtype
-            )
-            yield (
-                variants.with_gradients(program, template)
-                if tier is _MIDDLE_TIER or chosen.weight > _COMMON
-                else program
-            )
+        count = 1 if chosen.weight < _COMMON else 4 if tier is _MIDDLE_TIER else 2
+        lone = self._lone(chosen, 3 * count + 2)
+        self._rng.shuffle(lone)
+        # Each round has other options, such as `training`, since those choose the kernel.
+        classes = itertools.cycle({_class_of(one.program): one for one in lone}.values())
+        for turn, template in zip(range(count), classes):
+            differentiates = tier is _MIDDLE_TIER or (chosen.weight > _COMMON and not turn)
+            for dtype in self._common(template):
+                spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(5))
+                sized = max(spent, key=lambda one: template.meter.load(one.sizes).cost)
+                program = variants.plain(sized, dtype)
+                yield variants.with_gradients(program, template) if differentiates else program
 
     def _widest(self, chosen: Strategy) -> Iterator[Program]:
         """Large cases are too few to leave a model's largest layers to chance."""
@@ -347,10 +348,11 @@ class Schedule:
             # Hypothesis favours early choices, so each draw sees other followers first.
             followers = self._rng.sample(self._followers, len(self._followers))
             seed = self._rng.getrandbits(32)
-            count = _DRAW_SIZES[min(self._draws[chosen], len(_DRAW_SIZES) - 1)]
+            sizes = _DRAW_SIZES if chosen.weight >= _COMMON else _RARE_DRAW_SIZES
+            count = sizes[min(self._draws[chosen], len(sizes) - 1)]
             self._draws[chosen] += 1
             drawn = draw_templates(sequences(chosen, followers), count, seed)
-            drawn *= _USES_PER_TEMPLATE if count == _DRAW_SIZES[-1] else 1
+            drawn *= _USES_PER_TEMPLATE if count == sizes[-1] else 1
             self._rng.shuffle(drawn)
             self._templates[chosen] = [t for t in drawn if self._allowed(t.dtypes)]
         return self._templates[chosen].pop() if self._templates.get(chosen) else None
@@ -394,7 +396,7 @@ def _kind(strategy: Strategy) -> str:
 
 def _class_of(program: Program) -> object:
     """What a backend is likely to choose its kernel by."""
-    layouts = any(step.layout != PLAIN for step in program.inputs())
+    layouts = bool(program.odd_layouts())
     for call in program.calls()[-1:]:
         options = tuple(atom for atom in call.atoms() if isinstance(atom, str | bool))
         return (

@@ -8,7 +8,7 @@ from fuzzer.program.outcomes import SILENT, Failure
 from fuzzer.program.protocol import Focus
 from fuzzer.program.rules import Kernel
 from fuzzer.program.stacks import Stack
-from fuzzer.program.steps import Program
+from fuzzer.program.steps import Arg, Program
 
 _CERTAIN_FROM = 20  # Failures in as many tries.
 
@@ -56,6 +56,12 @@ class Case(Struct, frozen=True):
     @property
     def silent(self) -> bool:
         return self.failure.symptom in SILENT or any(way.startswith(SILENT) for way in self.ways)
+
+    @property
+    def out(self) -> Arg:
+        """What the failing call has for `out=`, if anything."""
+        calls = (call for call in self.program.calls() if call.name == self.failure.step)
+        return next((call.kwargs.get("out") for call in calls), None)
 
     def matches(self, failure: Failure | None) -> bool:
         if failure is None or failure.step != self.failure.step:

@@ -2,19 +2,18 @@
 
 from typing import TypeVar
 
-import msgpack
 import msgspec
 
 _Data = TypeVar("_Data")
 
 
 def pack(data: object) -> bytes:
-    return msgpack.packb(msgspec.to_builtins(data))  # type: ignore[no-any-return]
+    return msgspec.msgpack.encode(data)
 
 
 def unpack(packed: bytes, kind: type[_Data]) -> _Data:
     """Raises ValueError for bytes of any other form."""
     try:
-        return msgspec.convert(msgpack.unpackb(packed), kind)
-    except (msgspec.ValidationError, msgpack.UnpackException) as error:
-        raise ValueError(str(error) or "not msgpack") from None
+        return msgspec.msgpack.decode(packed, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None

@@ -184,6 +184,10 @@ class Program(Struct, frozen=True, omit_defaults=True):
     def calls(self) -> list[Call]:
         return [step for step in self.steps if isinstance(step, Call)]
 
+    def odd_layouts(self) -> list[Ref]:
+        """The inputs that are not simply contiguous."""
+        return [Ref(step.name) for step in self.inputs() if step.layout != PLAIN]
+
     def compiles(self) -> bool:
         return any(call.region == "compile" for call in self.calls())
 

@@ -7,6 +7,7 @@ import tokenize
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from fuzzer import syntax
 from fuzzer.corpus.finding import Finding
 from fuzzer.errors import UsageError
 from fuzzer.program.rules import CALLS, Condition, Rule
@@ -90,7 +91,7 @@ def switches_in(path: Path) -> dict[str, str]:
     """Read, not run: a worker needs them before it imports torch."""
     try:
         with tokenize.open(path) as file:
-            statements = ast.parse(file.read()).body
+            statements = syntax.parse(file.read()).body
         for statement in statements:
             match statement:
                 case ast.Assign([ast.Name("SWITCHES")], value):

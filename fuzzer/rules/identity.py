@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fuzzer.corpus.finding import Finding
 from fuzzer.program.cases import Case
-from fuzzer.program.layouts import PLAIN
 from fuzzer.program.rules import Clause, Point, Rule
-from fuzzer.program.steps import Ref
 from fuzzer.rules.fit import Fit, fit
 from fuzzer.rules.relevance import irrelevant_features, prerequisites, trust_in_passes
 
@@ -65,14 +63,12 @@ def _need_one_layout(known: Finding, new: Finding) -> bool:
 
 def _op_with_odd_out(finding: Finding) -> str | None:
     """The program also knows the strides of axes of size 1, which a kernel's features leave out."""
-    program, failure = finding.case.program, finding.case.failure
-    odd = [Ref(step.name) for step in program.inputs() if step.layout != PLAIN]
-    calls = (call for call in program.calls() if call.name == failure.step)
-    return next((call.op for call in calls if call.kwargs.get("out") in odd), None)
+    case = finding.case
+    return case.failure.op if case.out in case.program.odd_layouts() else None
 
 
 def _odd_operands(finding: Finding) -> set[tuple[str, str]]:
-    if finding.site is None or all(step.layout == PLAIN for step in finding.case.program.inputs()):
+    if finding.site is None or not finding.case.program.odd_layouts():
         return set()
     kernel = finding.site.kernel
     odd = (

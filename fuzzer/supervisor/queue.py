@@ -11,7 +11,6 @@ from fuzzer.generate.schedule import INTO_OUT
 from fuzzer.program.stacks import Stack
 from fuzzer.supervisor.findings import Findings
 from fuzzer.triage.trial import Budget
-from fuzzer.triage.upstream import writes_into_out
 
 _MOST_ALIKE = 3  # With this many suspects waiting, their op rests. More would only repeat them.
 _MOST_UNPAUSED = 24  # The same for transfers, which every program has, so that all fuzzing rests.
@@ -262,9 +261,7 @@ class Queue:
             if one.case.failure.region and len(one.ops) > _MOST_ALIKE
         }
         # Torch's own stray writes would spoil other cases, and the device would be blamed.
-        stray = (
-            one for one in findings.by_key.values() if one.upstream and writes_into_out(one.case)
-        )
+        stray = (one for one in findings.by_key.values() if one.upstream and one.case.out)
         ops |= {
             one.case.failure.op + INTO_OUT for one in stray if one.case.stack.is_same(self._stack)
         }

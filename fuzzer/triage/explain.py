@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from fuzzer.program import edits, probes
 from fuzzer.program.cases import Site
-from fuzzer.program.layouts import PLAIN
 from fuzzer.program.outcomes import Failure
 from fuzzer.program.rules import Clause, Point, Rule
 from fuzzer.program.steps import FLOAT_TYPES, Program
@@ -235,7 +234,7 @@ class _Study:
         self._each(nearby.other_values(base))
         self._scale_down()
         layouts = list(nearby.other_layouts(base))
-        is_plain = all(step.layout == PLAIN for step in base.inputs())
+        is_plain = not base.odd_layouts()
         self._each(
             self._rng.sample(
                 layouts, min(len(layouts), 2 if self._costly else 10 if is_plain else 60)

@@ -5,12 +5,6 @@ from fuzzer.program.steps import Call
 from fuzzer.triage.trial import Runs, careful
 
 
-def writes_into_out(case: Case) -> bool:
-    return any(
-        call.name == case.failure.step and "out" in call.kwargs for call in case.program.calls()
-    )
-
-
 def cpu_does_the_same(runner: Runs, case: Case) -> bool:
     """With the same dtypes and layouts. A wrong result must be wrong in the very same number.
 
@@ -27,7 +21,7 @@ def cpu_does_the_same(runner: Runs, case: Case) -> bool:
     ):
         return False
     theirs = runner.run(careful(case.program, on_host=True)).failure
-    if theirs and theirs.step == mine.step and writes_into_out(case):
+    if theirs and theirs.step == mine.step and case.out:
         return True
     if theirs is None or not case.matches(theirs):
         return False
