@@ -522,6 +522,15 @@ def test_the_checksum_passes_a_healthy_product_and_nothing_that_is_a_finding(op,
         assert isinstance(oracle.judge([got], quick, device, False), Mismatch)
 
 
+def test_the_casts_of_autocast_count_as_roundings(execute):
+    x = Input("x", (89, 46), values=Values(low=-1e-5, high=1e-5, seed=895))
+    weight = Input("weight", (61, 46), values=Values(seed=330))
+    bias = Input("bias", (61,), values=Values(low=-1e-5, high=1e-5, seed=251))
+    call = Call("y", "F.linear", (Ref("x"), Ref("weight"), Ref("bias")), autocast="float16")
+
+    assert execute(Program((x, weight, bias, call))).verdict != "failed"
+
+
 def test_autocast_may_turn_an_operand_into_denormals(execute):
     a = Input("a", (1, 1, 13), values=Values(low=1e-8, high=1e-7, seed=696))
     call = Call("y", "torch.bmm", (Ref("a"), Ref("b")), autocast="float16")

@@ -77,7 +77,7 @@ class Rounding(Interceptor):
         self.gain = _LOUD if trial % 4 >= 2 else 1.0
         # Noise in a mean makes a variance, which damps what follows. Real means are often exact.
         self._spares_sums = trial % 8 in (4, 5)
-        self.roundings = int(precision.fused)
+        self.roundings = int(precision.fused or precision.casts)
         self.met: set[str] = set()  # Of "sum" and "variance".
 
     def operand(self, tensor: Tensor) -> Tensor:
