@@ -198,6 +198,34 @@ def test_kernels_may_be_complex_or_random_or_write_to_their_arguments(shell):
     assert shell.python(next(shell.corpus.glob("dropout*/repro.py"))).stdout == "ok\n"
 
 
+PICKY = """from fuzzer import kernel, strategy
+
+def fast(x):
+    rows, width = x.clone().shape
+    assert width < 100
+    return x * 2
+
+def double(x):
+    return x * 2
+
+@strategy(kernel("double", fast, double), dtypes=["float32"], backward=False)
+def build(b, op):
+    b.call(op, b.tensor("x", (b.size("rows", 1, 9), b.size("width", 1, 500))))
+"""
+
+
+def test_a_kernel_is_blamed_itself_and_is_given_only_its_strategys_calls(shell):
+    (shell.folder / "mine.py").write_text(PICKY)
+    flags = "--device=cpu", "--strategies=mine.py", "--only=double", "--workers=1"
+    process = shell.start("run", *flags)
+    wait_for(shell.having("rule"))
+    shell.stop(process)
+
+    [finding] = shell.findings()
+    assert finding["rule"]["kernel"] == "user.double"
+    assert "not enough values" not in str([p.read_text() for p in shell.corpus.rglob("report.md")])
+
+
 APP = """import os, sys, threading
 os.environ["HSA_ENABLE_SDMA"] = "0"
 import torch

@@ -1,9 +1,13 @@
-"""Edits to a call's arguments. They may be invalid, so the CPU sees each one first."""
+"""Edits to a call's arguments. They may be invalid, so the CPU sees each one first.
+
+A user's kernel may take less than its reference does, so it keeps the form that its strategy gave it.
+"""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from fuzzer.ops.table import is_custom
 from fuzzer.program import edits
 from fuzzer.program.layouts import PLAIN
 from fuzzer.program.sizes import Dim, Size, value_of
@@ -22,6 +26,8 @@ def _with(call: Call, args: tuple[Arg, ...], kwargs: dict[str, Arg]) -> Call:
 
 
 def fewer_arguments(call: Call) -> Iterator[Call]:
+    if is_custom(call.op):
+        return
     for name in call.kwargs:
         is_factory_type = name == "dtype" and "device" in call.kwargs
         is_nearest_ratio = name == "mode" and "size" in call.kwargs  # The default mode is nearest.
@@ -35,6 +41,8 @@ def fewer_arguments(call: Call) -> Iterator[Call]:
 
 
 def other_arguments(call: Call, rank: int) -> Iterator[Call]:
+    if is_custom(call.op):
+        return
     yield from fewer_arguments(call)
     if call.in_place:
         yield replace(call, in_place=False)
@@ -64,7 +72,9 @@ def lower_rank(program: Program) -> Iterator[Program]:
         return
     call, longest = calls[0], max((step.shape for step in inputs), key=len)
     rank, dim = len(longest), call.kwargs.get("dim", -1)
-    if call.tiles or not isinstance(dim, int) or (call.backward and call.backward.layout != PLAIN):
+    if call.tiles or is_custom(call.op):
+        return
+    if not isinstance(dim, int) or (call.backward and call.backward.layout != PLAIN):
         return
     for axis, size in enumerate(longest[:-1]):
         if axis == dim % rank or value_of(size, program.sizes) != 1:
@@ -86,7 +96,8 @@ def lower_rank(program: Program) -> Iterator[Program]:
 def higher_rank(program: Program) -> Iterator[Program]:
     """For a lone call: its operands of the highest rank, with a new first axis."""
     inputs, calls = program.inputs(), program.calls()
-    if len(calls) == 1 and inputs and not any(step.fixed_values for step in inputs):
+    is_lone = len(calls) == 1 and not is_custom(calls[0].op)
+    if is_lone and inputs and not any(step.fixed_values for step in inputs):
         rank, dim = max(len(step.shape) for step in inputs), calls[0].kwargs.get("dim", -1)
         if isinstance(dim, int) and dim < 0 and not calls[0].tiles and not calls[0].backward:
             for step in inputs:

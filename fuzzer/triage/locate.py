@@ -4,6 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
+from fuzzer.ops.table import is_custom
 from fuzzer.program.cases import Site
 from fuzzer.program.outcomes import REGIONS, Outcome
 from fuzzer.program.protocol import Focus
@@ -33,9 +34,13 @@ def locate(trial: Trial) -> Site | None:
         own = [kernel for kernel in inner if not kernel.by_oracle]
         if failure.phase in ("download", "upload"):
             return Site(kernels[-1], focus)
-        # If it raises on the CPU too, the op has given its kernel bad arguments.
-        may_be_misused = failure.symptom == "error" and len(own) > 1 and not trial.runner.takedowns
-        if may_be_misused and trial.fails(program, replace(focus, only="")):
+        # An op may give its kernel bad arguments, and a user's may launch kernels that we can't see.
+        may_be_own = (failure.symptom == "error" and len(own) > 1) or is_custom(failure.op)
+        if (
+            may_be_own
+            and not trial.runner.takedowns
+            and trial.fails(program, replace(focus, only=""))
+        ):
             return Site(public, replace(focus, inside=False))
         if own and (not trial.case.silent or len(own) == 1):
             return Site(own[-1], focus, launches=len(own))
