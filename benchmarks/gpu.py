@@ -3,7 +3,8 @@
     python benchmarks/gpu.py FOLDER [--device cuda]
 
 It exits 1 if a planted fault is missed, or if the healthy GPU gives a finding: take that for a false
-alarm until its repro.py proves otherwise. The CPU has real bugs, so there findings are only listed.
+alarm until its repro.py proves otherwise. Imprecise results, bugs that the CPU shares or that upstream
+knows, and all findings on the CPU itself are only listed.
 """
 
 import argparse
@@ -44,8 +45,9 @@ def healthy(folder, device):
     for allowed in True, False:
         (setup := folder / f"tf32_{allowed}.py").write_text(TF32.format(allowed))
         corpus = setup.with_suffix("")
-        findings += fuzz(f"TF32 allowed: {allowed}", corpus, device, 60, f"--setup={setup}")[0]
-    return findings
+        findings += fuzz(f"TF32 allowed: {allowed}", corpus, device, 50, f"--setup={setup}")[0]
+    regions = "--only=streams,graphs,compile"
+    return findings + fuzz("Regions", folder / "regions", device, 30, regions)[0]
 
 
 def workloads(folder, device):
@@ -53,13 +55,13 @@ def workloads(folder, device):
     script = sys.executable, HERE / "workloads.py", device, *"12345", "--full"
     subprocess.run([*FUZZER, "trace", f"--output={trace}", "--", *script], check=True)
     flags = f"--from={trace}", "--workers=2"
-    return fuzz("The five workloads at full size", folder / "workloads", device, 90, *flags)[0]
+    return fuzz("The five workloads at full size", folder / "workloads", device, 70, *flags)[0]
 
 
 def planted(folder, device):
     """Whether both faults are found at their edges, and fuzzing goes on."""
     flags = f"--setup={HERE / 'gpu_faults.py'}", "--only=neg,relu", "--dtype=float32"
-    findings, passed = fuzz("Planted faults", folder / "planted", device, 60, *flags)
+    findings, passed = fuzz("Planted faults", folder / "planted", device, 45, *flags)
     rules = {f.rule.kernel: f for f in findings if f.rule}
     names = rules["neg"].launched if "neg" in rules else ()
     print(f"Kernel names: {', '.join(names) or 'none; the profiler does not see this device'}")
@@ -76,8 +78,9 @@ def main():
     folder, device = options.folder, options.device
     folder.mkdir(parents=True)
     findings = healthy(folder, device) + workloads(folder, device)
+    findings = [one for one in findings if not one.is_apart and not one.reported]
     detected = planted(folder, device)
-    print(f"\nFindings without planted faults: {len(findings)}")
+    print(f"\nFindings without planted faults: {len(findings)}", *(one.id for one in findings))
     print(f"Planted faults found, and recovered from: {'yes' if detected else 'NO'}")
     print(f"It took {time.monotonic() - started:.0f} s.")
     return int(not detected or (bool(findings) and device != "cpu"))
