@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fuzzer import kernel
 from fuzzer.backends import messages
 from fuzzer.generate import catalogue
 from fuzzer.ops import calls
@@ -357,6 +358,17 @@ def test_a_shortcut_is_imprecise_unless_the_backend_is_known_for_it(on, expected
     assert verdict("torch.cumsum", x, dim=0, kernel=half_scan, on=on) in expected
     x = random(1, 2, 9, low=2999, high=3001)
     assert verdict("F.group_norm", x, 1, kernel=one_pass_norm, on=on) in expected
+
+
+def usual_norm(x, groups):
+    return F.group_norm(x, groups)
+
+
+def test_a_users_norm_in_one_pass_is_imprecise_too():
+    op, x = kernel("one_pass", one_pass_norm, usual_norm), random(1, 2, 9, low=2999, high=3001)
+
+    assert verdict(op, x, 1, on=CPU) == "imprecise"
+    assert verdict(op, x - 3000, 1, on=CPU, spoil=lambda got: [got[0] * 1.01]) == "wrong"
 
 
 @pytest.mark.parametrize(("op", "args"), [("torch.sub", (3,)), ("torch.floor", ())])

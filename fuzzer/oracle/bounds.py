@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fuzzer.ops.calls import resolve_for_host
+from fuzzer.ops.table import is_custom
 from fuzzer.oracle import models
 from fuzzer.oracle.precision import TF32, Precision
 from fuzzer.oracle.reference import Reference
@@ -211,6 +213,8 @@ class Simulation:
     def _run(self, rounding: Rounding) -> list[Tensor]:
         formula = self._reference.op.formula
         function = models.of_op(formula, rounding) if formula else None
+        if is_custom(op := self._reference.call.op):
+            function = models.of_reference(resolve_for_host(op), rounding)
         try:
             results = self._reference.rerun(rounding.operand, function, rounding)
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]

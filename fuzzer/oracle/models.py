@@ -8,10 +8,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fuzzer.oracle.precision import Precision
 from fuzzer.runtime import formulas
 
+_NORMS = ("layer_norm", "group_norm")
 _REDUCED = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
 
 
@@ -34,6 +36,21 @@ def of_op(formula: str, noise: Noise) -> Callable[..., Any]:
     function = types.FunctionType(own.__code__, vars(formulas) | parts, None, own.__defaults__)
     function.__kwdefaults__ = own.__kwdefaults__
     return function
+
+
+def of_reference(reference: Callable[..., Any], noise: Noise) -> Callable[..., Any]:
+    """A user's reference. Their kernel fuses the norms that it calls, as any other kernel does."""
+    norms = {getattr(torch.nn.functional, name): of_op(name, noise) for name in _NORMS}
+
+    class Fusing(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return norms.get(func, func)(*args, **(kwargs or {}))
+
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        with Fusing():
+            return reference(*args, **kwargs)
+
+    return fused
 
 
 def of_kernel(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any] | None:
