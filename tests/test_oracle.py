@@ -543,6 +543,12 @@ def test_the_casts_of_autocast_count_as_roundings(execute):
     assert execute(Program((x, weight, bias, call))).verdict != "failed"
 
 
+def test_a_random_op_may_be_given_a_range_of_its_own(execute):
+    call = Call("y", "Tensor.uniform_", (Ref("x"), -0.5, 0.5))
+
+    assert execute(Program((Input("x", (4096,), written=True), call))).verdict == "passed"
+
+
 def test_autocast_may_turn_an_operand_into_denormals(execute):
     a = Input("a", (1, 1, 13), values=Values(low=1e-8, high=1e-7, seed=696))
     call = Call("y", "torch.bmm", (Ref("a"), Ref("b")), autocast="float16")

@@ -207,10 +207,13 @@ def oddities(
     seeded = device.type == "cpu" or "manual_seed" in names or "manual_seed_all" in names
 
     def measures(sample: Callable[[], torch.Tensor]) -> dict[str, tuple[float, float]]:
-        x, y, again = (
-            (seed and torch.manual_seed(seed), sample())[1].flatten().to(dtype).double()
-            for seed in (1, 0, 1)
+        draws = [(n and torch.manual_seed(n), sample())[1].flatten().to(dtype) for n in (1, 0, 1)]
+        strays = sum(
+            int((~((t >= low) & (t <= high))).sum())
+            for t in map(torch.Tensor.double, draws[0].split(2**20))
         )
+        ends = (torch.cat([t[: 2**20], t[-(2**20) :]]) if len(t) > 2**21 else t for t in draws)
+        x, y, again = (t.double() for t in ends)
         # Two calls' difference has no pattern, whatever pattern the operands have.
         lags = torch.fft.irfft(
             torch.fft.rfft((x - y).sign().nan_to_num(0), 2 * len(x)).abs().square()
@@ -224,7 +227,7 @@ def oddities(
             "share of equal pairs": x.new_ones(()),
         }
         return {
-            "count of values out of range": (float((~((x >= low) & (x <= high))).sum()), 0),
+            "count of values out of range": (strays, 0),
             "count of values that one seed does not repeat": (
                 float((again != x).sum() * seeded),
                 0,
@@ -238,6 +241,8 @@ def oddities(
     dtype = draw().dtype
     eps = torch.finfo(dtype).eps if dtype.is_floating_point else 0
     got, expected = measures(draw), measures(reference)
+    if expected["count of values out of range"][0]:  # Its arguments give it another range.
+        del got["count of values out of range"]
     return [
         f"its {name} is {value:.4g}, not about {expected[name][0]:.4g}"
         for name, (value, error) in got.items()
