@@ -49,10 +49,13 @@ def plan_from(settings: Settings) -> Plan:
     model = TracedModel.load(Path(settings.trace)) if settings.trace else None
     known = catalogue.chosen(settings.strategies)
     offered = model.strategies(known) if model else known
-    chosen = catalogue.select(offered, settings.only, settings.skip)
+    every = list(dict.fromkeys((*known, *offered)))  # A trace need not have all that is skipped.
+    unskipped = set(catalogue.select(every, (), settings.skip)) & set(offered)
+    chosen = [one for one in catalogue.select(offered, settings.only) if one in unskipped]
+    if not chosen:
+        raise UsageError("--only and --skip leave no op to test")
     if not Schedule(chosen, 0, settings.dtypes).strategies:
         raise UsageError(f"none of the chosen ops takes {' or '.join(settings.dtypes)}")
-    unskipped = catalogue.select(offered, (), settings.skip)
     skipped = {one.op for one in offered} - {one.op for one in unskipped}
     left_out = {*OPS, *(one.op for one in known)} - {one.op for one in chosen}
     return Plan(
