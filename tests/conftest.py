@@ -135,4 +135,4 @@ def lemon(shell):
 def execute(tmp_path):
     device, progress = Device("cpu"), Progress.create(tmp_path / "progress")
     watch = Watch(device, progress, print)
-    return lambda program: Execution(Request(program), device, watch, progress).run()
+    return lambda program, **how: Execution(Request(program, **how), device, watch, progress).run()

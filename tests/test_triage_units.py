@@ -6,8 +6,10 @@ import pytest
 from programs import case, unary
 
 from fuzzer.program.cases import Rate
+from fuzzer.program.layouts import Layout
 from fuzzer.program.outcomes import Failure, Outcome
 from fuzzer.program.rules import Kernel
+from fuzzer.program.steps import Backward, Call, Input, Program, Ref
 from fuzzer.triage.confirm import Confirmation
 from fuzzer.triage.explain import explain
 from fuzzer.triage.locate import locate
@@ -85,3 +87,12 @@ def test_a_fault_that_failed_twice_in_two_tries_is_not_gone_after_one_pass():
 @pytest.mark.parametrize("verdict", ["unsupported", "cpu fallback", "inconclusive", "fuzzer error"])
 def test_only_a_pass_says_that_a_fault_is_gone(verdict):
     assert replay(Model(lambda *_: False, verdict), case(unary())).result == "could not tell"
+
+
+@pytest.mark.parametrize(("keepdim", "verdict"), [(True, "passed"), (False, "invalid")])
+def test_an_edit_may_not_leave_a_strided_gradient_with_a_stale_shape(execute, keepdim, verdict):
+    backward = Backward((Ref("x"),), layout=Layout(offset=1))
+    kwargs = {"dim": 1, "keepdim": keepdim}
+    call = Call("y", "torch.sum", (Ref("x"),), kwargs, (3, 1), backward=backward)
+
+    assert execute(Program((Input("x", (3, 4)), call)), edited=True).verdict == verdict

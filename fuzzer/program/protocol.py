@@ -40,6 +40,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     careful: bool = False  # Check every upload, and every live tensor after every step.
     judge: bool = True  # False: look only for deaths and errors.
     suspected: bool = False  # It is a variation of a case that was proved wrong.
+    edited: bool = False  # Its arguments were, so its results' declared shapes may be stale.
     measure: bool = False  # Report `peak_bytes`.
     evidence: bool = False  # Report `tensors` and `launched`.
     most_bytes: int = 0  # Of host memory, for a program whose declared sizes may be lies.

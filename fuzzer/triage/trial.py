@@ -129,7 +129,7 @@ class Trial:
         request = careful(
             program, tries=tries, seconds=seconds, judge=judge, focus=focus, avoid=self.avoid
         )
-        request = replace(request, suspected=self.case.failure.symptom == "wrong")
+        request = replace(request, suspected=self.case.failure.symptom == "wrong", edited=validate)
         if not judge and self.case.failure.phase != "download":
             request = replace(request, careful=False)
         wait = wait_for(self.case.failure)

@@ -322,6 +322,9 @@ class Execution:
         self._progress.enter("reference")
         values, layout = call.backward.values, call.backward.layout
         with errors.invalid_if_refused():
+            declared = shape_of(call.shape or (), self._program.sizes)
+            if self._request.edited and layout != PLAIN and declared != result.shape:
+                raise RuntimeError("a script would give its gradient the wrong strides")
             host = calls.make(
                 values, layout, tuple(result.shape), result.dtype, self._program.sizes
             )
