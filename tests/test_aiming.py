@@ -111,8 +111,25 @@ def test_the_guides_strategy_is_sound(shell):
     assert shell.fuzzer("strategies", "check", "softmin.py").returncode == 0
 
 
+FUSED = """import torch
+from my_kernels import scaled_silu
+
+from fuzzer import Builder, kernel, strategy
+
+
+def reference(x, scale):
+    return torch.nn.functional.silu(x) * scale
+
+
+@strategy(kernel("scaled_silu", scaled_silu, reference), backward=False)
+def build(b: Builder, op: str) -> None:
+    x = b.tensor("x", (b.count("rows", 1), b.size("width")))
+    b.call(op, x, 0.5, result=x.shape)
+"""
+
+
 def test_a_custom_kernel_replays_only_with_its_file(shell):
-    (shell.folder / "fused.py").write_text(guide_file("fused.py"))
+    (shell.folder / "fused.py").write_text(FUSED)
     (shell.folder / "my_kernels.py").write_text(
         "def scaled_silu(x, scale):\n"
         "    y = x * x.sigmoid() * scale\n"

@@ -159,7 +159,9 @@ def test_a_shutdown_is_no_freeze_and_its_leavings_are_swept(shell, tmp_path_fact
     assert not list(shell.corpus.glob(".state/journal/*/*"))
     assert list(scratch.iterdir())
     assert shell.fuzzer("run", "--device=cpu", "--only=neg", "--duration=1s").returncode == 0
-    wait_for(lambda: not list(scratch.iterdir()), 10)
+    wait_for(
+        lambda: {*scratch.iterdir()} <= {*scratch.glob("torchinductor_*")}, 10
+    )  # Torch's cache.
     assert json.loads(shell.fuzzer("list", "--json").stdout) == []
 
 
