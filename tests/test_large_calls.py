@@ -85,6 +85,15 @@ def test_the_pieces_make_the_whole_and_a_wrong_element_is_placed_in_it(op, args,
     assert reference._first_run is None
 
 
+@needs_attention
+def test_rows_of_zeros_do_not_crowd_out_a_wrong_one():
+    got = torch.zeros_like(QUERY)
+    got[1, 3, 201, 5] = 0.01
+
+    reference = reference_of(ATTENTION, (QUERY, QUERY, torch.zeros_like(QUERY)), {})
+    assert oracle.judge([got], reference, GPU, False).worst == (1, 3, 201, 5)
+
+
 def test_damage_in_several_pieces_is_counted_in_all():
     got = X.exp()
     got[:, 5:] *= 2

@@ -60,7 +60,8 @@ def test_a_killed_supervisor_leaves_nothing_and_triage_resumes_later(lemon, tmp_
     process.kill()
 
     wait_for(lambda: not running(children), 10)
-    assert not [*lemon.corpus.glob(".state/journal/*/*"), *scratch.iterdir()]
+    assert not list(lemon.corpus.glob(".state/journal/*/*"))
+    assert {*scratch.iterdir()} <= {*scratch.glob("torchinductor_*")}  # Torch's own cache.
     lemon.fuzz_until(lemon.findings, "--only=neg,relu", "--patience=3s", "--triage-budget=2s")
     assert [finding["title"] for finding in lemon.findings()] == ["relu: hangs"]
 

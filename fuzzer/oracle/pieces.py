@@ -77,7 +77,8 @@ def screened(piece: Piece, got: Tensor, is_host: bool) -> Piece:
     if not reference.op.unfused or mine.shape[-2] <= 4 * (_WORST_ROWS + _SPREAD_ROWS):
         return piece
     true = _estimate(reference, mine, trusts_kernel=not is_host)
-    errors = (mine - true).abs_().amax(-1, keepdim=True) / true.abs().mean(-1, keepdim=True)
+    sizes = true.abs().mean(-1, keepdim=True).add_(torch.finfo(true.dtype).tiny)
+    errors = (mine - true).abs_().amax(-1, keepdim=True) / sizes
     errors = errors.nan_to_num_(torch.inf).masked_fill_(true.isnan().all(-1, keepdim=True), 0)
     errors[..., :: mine.shape[-2] // _SPREAD_ROWS + 1, :] = torch.inf
     count = _WORST_ROWS + _SPREAD_ROWS
