@@ -3,7 +3,7 @@
     python benchmarks/false_alarms.py SEED STEPS [--keep FOLDER] [--only OP,...]
 
 Cases have up to 2^22 elements, and the larger ones get a quarter of their usual time, so that
-millions of steps take about an hour. Lemon runs torch's CPU kernels, so it has their bugs: a failure
+a million steps take about half an hour. Lemon runs torch's CPU kernels, so it has their bugs: a failure
 that the CPU shares is listed, but is no alarm. It exits 1 on any other failure, or if over 0.1% of
 the steps are inconclusive.
 """
@@ -23,7 +23,7 @@ from fuzzer.corpus.status import Tally
 from fuzzer.corpus.store import Corpus
 from fuzzer.generate import catalogue
 from fuzzer.generate.room import Room
-from fuzzer.generate.schedule import Schedule
+from fuzzer.generate.schedule import INTO_OUT, Schedule, is_free
 from fuzzer.pool import devices
 from fuzzer.pool.launcher import Launcher
 from fuzzer.pool.runner import Runner
@@ -36,14 +36,14 @@ from fuzzer.triage.upstream import cpu_does_the_same
 LARGEST_TIER = 21
 
 
-def outcomes(schedule, runner):
+def outcomes(schedule, runner, paused):
     while True:
         batch, started = schedule.next_batch(Room(2**32, 2**32)), time.monotonic()
         if batch.tier.high > LARGEST_TIER or batch.tier.kind in ("giant", "compile"):
             schedule.charge(batch, batch.tier.longest)
             continue
         left = list(batch.programs)
-        while left:
+        while left := [program for program in left if is_free(program, paused)]:
             for outcome in runner.run_some(list(map(Request, left)), 2**batch.tier.high):
                 yield left.pop(0), outcome
             runner.check_device()
@@ -61,9 +61,10 @@ def main():
     os.environ |= lemon_env("")
     strategies = catalogue.select(catalogue.built_in(), options.only.replace(",", " ").split())
     tally, doubts, shared, alarms = Tally(), Counter(), Counter(), 0
+    paused = set()
     with contextlib.closing(Launcher()) as launcher:
         runner = Runner(devices.make_pool(launcher, Settings(workers=1), "lemon"), veteran=True)
-        for program, outcome in outcomes(Schedule(strategies, options.seed), runner):
+        for program, outcome in outcomes(Schedule(strategies, options.seed), runner, paused):
             tally.add(outcome)
             doubts.update(one.op for one in outcome.checked if one.verdict == "inconclusive")
             if outcome.failure:
@@ -71,6 +72,8 @@ def main():
                 found = new_finding("pending", case)
                 if is_shared := cpu_does_the_same(runner, case):
                     shared[found.title] += 1
+                    if case.out:  # As in a run: its stray writes would spoil other cases.
+                        paused.add(outcome.failure.op + INTO_OUT)
                 else:
                     alarms += 1
                     print(found.id, program.dtype, outcome.failure.message[:100], flush=True)
