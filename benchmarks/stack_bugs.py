@@ -186,6 +186,71 @@ def loss_summed_in_half(t):
     return F.l1_loss(x, x * 0, reduction="sum") - 2048
 
 
+@on("xla")
+def upload_of_complex_doubles(t):
+    return torch.view_as_real(t([1 + 2j], dtype=torch.complex128).cpu())
+
+
+@on("xla")
+def complex_division_dtype(t):
+    return (t([1 + 2j]) / t([3 + 1j])).dtype
+
+
+@on("xla")
+def complex_variance(t):
+    return torch.var_mean(t([1 + 2j]))[1].cpu().abs()
+
+
+@on("xla")
+def tanh_of_booleans(t):
+    return t([True]).tanh()
+
+
+@on("xla")
+def copy_that_broadcasts(t):
+    return torch.zeros(3, 1).copy_(t([1.0])).shape
+
+
+@on("xla")
+def batch_norm_running_variance(t):
+    variance = t([0.0])
+    F.batch_norm(t([[1.0], [3]]), t([0.0]), variance, training=True)
+    return variance
+
+
+@on("xla")
+def batch_norm_gradient_in_evaluation(t):
+    return gradient(lambda x: F.batch_norm(x, t([0.0]), t([4.0])), t([[[1.0, 3]]]))
+
+
+@on("xla")
+def fused_adam(t):
+    parameter = t([1.0])
+    lists = [parameter], [t([1.0])], [t([0.0])], [t([0.0])], [], [t(1.0)]
+    options = {"beta1": 0.9, "beta2": 0.9, "eps": 1e-8, "amsgrad": False, "maximize": False}
+    torch._fused_adam_(*lists, lr=0.5, weight_decay=0, **options)
+    return parameter
+
+
+@on("xla")
+def unscaling_of_halves(t):
+    gradients = [t([8], dtype=HALF)]
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, t([0.0]), t([0.125]))
+    return gradients[0]
+
+
+@on("xla")
+def infinite_exponential_draws(t):
+    return t([0] * 100_000, dtype=HALF).exponential_().cpu().isinf().sum()
+
+
+@on("xla")
+def acos_near_one(t):
+    """How many results are off by more than four roundoffs."""
+    x = torch.linspace(0.9, 0.999, 200).half()
+    return ((t(x.tolist(), dtype=HALF).acos().cpu() / x.double().acos() - 1).abs() > 2**-9).sum()
+
+
 def answer(function, device):
     try:
         result = function(partial(torch.tensor, device=device))
