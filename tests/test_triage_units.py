@@ -51,6 +51,19 @@ def confirm(fails):
     return Confirmation(Model(fails), case(failure=WRONG), Budget(), pytest.fail).confirm()
 
 
+def test_shrinking_starts_again_if_a_hasty_verdict_misled_it():
+    class Marginal(Model):
+        def run(self, request, **options):
+            least = 2 if request.suspected else 6
+            return Model(lambda sizes, _: sizes["width"] >= least).run(request, **options)
+
+    confirmed = confirm(lambda *_: True)
+
+    shrunk = minimize(lambda: Trial(Marginal(None), confirmed, Budget()), ())
+
+    assert shrunk.program.sizes["width"] == 6
+
+
 def test_a_steady_fault_is_confirmed_shrunk_located_and_explained():
     def fails(sizes, _):
         return sizes["width"] > 128 and sizes["width"] % 4 == 0

@@ -12,10 +12,12 @@ from fuzzer.triage.trial import Spent, Trial, careful
 
 
 def minimize(new_trial: Callable[[], Trial], relatives: Sequence[Program]) -> Case:
-    """Reusing a worker is fast, but state may leak between candidates. If it has, start again."""
-    for fresh in False, True:
+    """Hasty verdicts and a reused worker are fast, but may mislead. If one has, start again without it."""
+    for hasty, fresh in (True, False), (False, False), (False, True):
         trial = new_trial()
-        trial.fresh |= fresh
+        if hasty and not trial.hasty:
+            continue
+        trial.hasty, trial.fresh = hasty, trial.fresh or fresh
         case, runner = trial.case, trial.runner
         hangs = case.failure.symptom == "hang"
         try:

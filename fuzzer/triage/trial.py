@@ -106,6 +106,7 @@ class Trial:
         """`on_other` hears of failures that are not the case's. `gives_way` ends it early."""
         self.runner, self.case, self.avoid = runner, case, avoid
         self.fresh = case.first_call or case.failure.phase == "idle"
+        self.hasty = case.failure.symptom == "wrong"  # A gross error then needs less proof.
         self.budget, self.on_other = budget, on_other
         self.confidence = 0.998  # That a flaky fault shows, if it can.
         self._gives_way, self.gave_way = gives_way, False
@@ -129,7 +130,7 @@ class Trial:
         request = careful(
             program, tries=tries, seconds=seconds, judge=judge, focus=focus, avoid=self.avoid
         )
-        request = replace(request, suspected=self.case.failure.symptom == "wrong", edited=validate)
+        request = replace(request, suspected=self.hasty, edited=validate)
         if not judge and self.case.failure.phase != "download":
             request = replace(request, careful=False)
         wait = wait_for(self.case.failure)
