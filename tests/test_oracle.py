@@ -575,3 +575,31 @@ def test_a_wider_out_does_not_widen_the_arithmetic(execute):
     call = Call("y", "torch.mul", (Ref("a"), Ref("b")), {"out": Ref("out")})
 
     assert execute(Program((*inputs, call))).verdict == "passed"
+
+
+def test_a_function_of_integers_is_held_to_float64_and_not_to_the_cpus_float32():
+    x = torch.full((64,), 89, dtype=torch.uint8)  # The CPU's vectorised sinh overflows there.
+
+    def right(x):
+        return x.double().sinh().float()
+
+    assert verdict("torch.sinh", x, kernel=right) == "passed"
+    assert verdict("torch.sinh", x - 1, kernel=lambda x: right(x) * 1.001) == "wrong"
+
+
+def relu_of_product(x, weight):
+    return (x @ weight).relu()
+
+
+def relu_of_flushed_product(x, weight):
+    product = x @ weight
+    return (product * (product.abs() >= 2**-14)).relu()
+
+
+def test_a_product_that_is_flushed_to_zero_may_switch_a_relu_off():
+    op = kernel("flushing", relu_of_flushed_product, relu_of_product)
+    x = torch.linspace(0.004, 0.005, 200).half().view(-1, 1)  # Just below the least normal product.
+    arguments = op, x, t([[0.0121]], HALF)
+
+    assert verdict(*arguments, gradient=torch.ones_like(x)) != "wrong"
+    assert verdict(*arguments, gradient=torch.ones_like(x), on=CPU) == "wrong"

@@ -35,6 +35,7 @@ class Reference:
         self.op = OPS[call.op]
         self.by_formula = self.op.formula is not None and (by_formula or self.op.formula_only)
         self.gradient: Tensor | None = None
+        self._takes_floats = False  # Its integer operands are converted before any arithmetic.
         self._first_run: tuple[Operands, list[Tensor]] | None = None
 
     def cutting(self, most: int = 0) -> Cutting | None:
@@ -44,7 +45,13 @@ class Reference:
 
     def compute(self) -> tuple[Operands, list[Tensor]]:
         """The operands and results in float64. Raises if the call is invalid."""
-        self._first_run = self._first_run or self._forward(recipes.exact, self._function())
+        if self._first_run is None:
+            self._first_run = self._forward(recipes.exact, self._function())
+            if self.op.pointwise and not (self.op.exact or self.op.own_dtype):
+                # For integers the CPU computes in float32, where it has faults of its own.
+                if [result.dtype for result in self._first_run[1]] == [torch.float32]:
+                    self._takes_floats = True
+                    self._first_run = self._forward(recipes.exact, self._function())
         return self._first_run
 
     @functools.cached_property
@@ -106,7 +113,10 @@ class Reference:
     ) -> tuple[Operands, list[Tensor]]:
         """Of the plain form of the call, since the CPU's other forms have bugs of their own."""
         call, prepare = forms.functional(self.call), _plain if self.op.own_dtype else prepare
-        leaves = with_leaves(call, {ref: prepare(self.operands[ref]) for ref in call.operands()})
+        given = {ref: self.operands[ref] for ref in call.operands()}
+        if self._takes_floats:
+            given = {ref: t if is_inexact(t) else t.float() for ref, t in given.items()}
+        leaves = with_leaves(call, {ref: prepare(tensor) for ref, tensor in given.items()})
         binding = Binding.of(call, self.program, leaves, HOST, widen=not self.op.exact)
         with _under(mode):
             results = binding.run(function)

@@ -217,7 +217,7 @@ class Rounding(Interceptor):
         if kind and precision.working == torch.float32 and numerics.tf32 & {kind}:
             partial = 2 * TF32
         flushes = kind and precision.working == torch.float16 and numerics.flushes_half_denormals
-        if flushes and self._by_value and not self._overflows:
+        if really_flushes := flushes and self._by_value and not self._overflows:
             args = [_flushed(arg) for arg in args]
         all_terms = sums.terms(name, func, args, kwargs)
         whole = sums.is_plain(name) and sums.are_whole(args)
@@ -258,6 +258,8 @@ class Rounding(Interceptor):
                 ):  # It is carried along.
                     one.add_(one.where(one.isinf(), 0).cumsum(args[1]))
             self._round(one, amount + 2.0**-15 * bool(flushes and not whole))
+            if really_flushes:  # An exact zero matters to what follows, such as a ReLU's gradient.
+                one.copy_(_flushed(one))
         return result
 
     def _overflow_sum(self, name: str, result: Tensor, reach: Tensor, terms: Terms) -> None:
