@@ -191,6 +191,18 @@ def test_a_paused_op_keeps_its_given_programs_for_later():
     assert schedule.next_batch(room).programs == given[:1]
 
 
+@pytest.mark.parametrize("name", ["torch.exp", "torch.sinc"])
+def test_a_rare_op_soon_meets_values_of_every_range(name):
+    schedule, ranges = Schedule(catalogue.select(STRATEGIES, [name]), 0), {}
+    for _ in range(60):
+        batch = schedule.next_batch(Room(2**26, 2**26))
+        schedule.charge(batch, 0.01)
+        for program in batch.programs * batch.is_pass:
+            ranges[program.inputs()[0].values.high, program.dtype] = program.elements()
+
+    assert all(ranges[high, "float32"] >= 32 for high in (1e-5, 20, 100, 20000))
+
+
 def test_giants_pass_two_to_the_32_only_where_they_fit():
     giants = list(sized(next(one for one in STRATEGIES if one.giant), 2**16, 20))
 

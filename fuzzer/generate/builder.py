@@ -153,7 +153,8 @@ class Builder:
 
     def shape(self, low: int = 1, high: int = 4, axis: int = -1, least: int = 0) -> Shape:
         """Between `low` and `high` axes. The one at `axis` is named `width`."""
-        rank = self.pick(*range(low, high + 1))
+        # An op's first cases take the first choice, and a 0-d tensor has no size to vary.
+        rank = self.pick(*sorted(range(low, high + 1), key=lambda rank: not rank))
         if not rank:
             return ()
         dims = [self.count(name, least) for name in reversed(_OTHER_AXES[: rank - 1])]

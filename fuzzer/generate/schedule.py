@@ -119,15 +119,17 @@ class Schedule:
             (one for one in self.strategies if _kind(one) == "usual"), key=lambda one: one.weight
         )
         common = [one for one in usual if one.weight >= _COMMON]
-        # What comes before chance: in a tier, or with None before any. Each takes the heaviest first.
         rare = [one for one in usual if one.weight < _COMMON]
+        # What comes before chance: in a tier, or with None before any. Each takes the heaviest first.
         self._passes: list[tuple[Tier | None, list[Strategy], _Pass]] = [
             (None, list(common), self._quick),
             (None, list(common), self._stressed),
             (None, list(common), self._other_ways),
             (_SURVEY_TIER, list(rare), self._quick),
             (_SURVEY_TIER, [one for one in rare if not one.learned], self._other_ways),
+            (_SURVEY_TIER, [one for one in rare if not one.learned], self._stressed),
             (TIERS[0], [one for one in usual if one.learned], self._other_ways),
+            (TIERS[0], [one for one in rare if one.learned], self._stressed),
             (_EDGE_TIER, list(usual), self._past_the_edges),
             (_MIDDLE_TIER, [one for one in usual if not one.learned], self._stretched),
             (_LAYER_TIER, list(common), self._stretched),
@@ -266,14 +268,13 @@ class Schedule:
                 yield variants.with_gradients(program, template) if dtype == "float32" else program
 
     def _stressed(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
-        """Common ops then meet every kind of values, at one shape, which is compiled only once."""
-        program = (template := _simplest(chosen)).program
-        sizes = {
-            name: within(max(4, template.habits[name].multiple), program.limits_of(name))
-            for name in program.sizes
-        }
+        """Each op then meets every kind of values, at one shape, which is compiled only once."""
+        template = _simplest(chosen)
+        # With enough elements to span each range.
+        shapes = (_with_sides(template, side) for side in (32, 8))
+        sized = next((one for one in shapes if one.cost() <= 2**11), _with_sides(template, 4))
         for dtype in self._common(template)[:2]:
-            yield from variants.stressed(edits.with_sizes(program, sizes), dtype)
+            yield from variants.stressed(sized, dtype)
 
     def _other_ways(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """Chance would take hours to call each of so many ops in each way."""
@@ -384,6 +385,15 @@ class Schedule:
 
 def _least_size(program: Program) -> int:
     return min(program.sizes.values(), default=0)
+
+
+def _with_sides(template: Template, side: int) -> Program:
+    program = template.program
+    sizes = {
+        name: within(max(side, template.habits[name].multiple), program.limits_of(name))
+        for name in program.sizes
+    }
+    return edits.with_sizes(program, sizes)
 
 
 def _simplest(strategy: Strategy) -> Template:
