@@ -1,11 +1,11 @@
 """Runs generated programs on a healthy lemon with all its quirks, through one worker.
 
-    python benchmarks/false_alarms.py SEED STEPS [--keep FOLDER] [--only OP,...]
+    python benchmarks/false_alarms.py SEED STEPS [--mostly-small] [--keep FOLDER] [--only OP,...]
 
-Cases have up to 2^22 elements, and the larger ones get a quarter of their usual time, so that
-a million steps take about half an hour. Lemon runs torch's CPU kernels, so it has their bugs: a failure
-that the CPU shares is listed, but is no alarm. It exits 1 on any other failure, or if over 0.1% of
-the steps are inconclusive.
+Cases have up to 2^22 elements. Those from 2^17 get a quarter of their usual time, and a million steps take
+about 45 minutes. `--mostly-small` halves that, by giving all from 2^12 a quarter of their time again.
+Lemon runs torch's CPU kernels, so it has their bugs: a failure that the CPU shares is listed, but is
+no alarm. It exits 1 on any other failure, or if over 0.1% of the steps are inconclusive.
 """
 
 import argparse
@@ -33,10 +33,10 @@ from fuzzer.render import texts
 from fuzzer.settings import Settings
 from fuzzer.triage.upstream import cpu_does_the_same
 
-LARGEST_TIER = 21
+SMALL_TIER, LARGEST_TIER = 12, 21
 
 
-def outcomes(schedule, runner, paused):
+def outcomes(schedule, runner, paused, mostly_small):
     while True:
         batch, started = schedule.next_batch(Room(2**32, 2**32)), time.monotonic()
         if batch.tier.high > LARGEST_TIER or batch.tier.kind in ("giant", "compile"):
@@ -48,13 +48,15 @@ def outcomes(schedule, runner, paused):
                 yield left.pop(0), outcome
             runner.check_device()
         seconds = (time.monotonic() - started) * (4 if batch.tier.high == LARGEST_TIER else 1)
-        schedule.charge(batch, seconds, len(batch.programs))
+        for _ in range(4 if mostly_small and batch.tier.high > SMALL_TIER else 1):
+            schedule.charge(batch, seconds, len(batch.programs))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seed", type=int)
     parser.add_argument("steps", type=int)
+    parser.add_argument("--mostly-small", action="store_true")
     parser.add_argument("--keep", type=Path, help="a corpus for the failures")
     parser.add_argument("--only", default="")
     options = parser.parse_args()
@@ -64,7 +66,8 @@ def main():
     paused = set()
     with contextlib.closing(Launcher()) as launcher:
         runner = Runner(devices.make_pool(launcher, Settings(workers=1), "lemon"), veteran=True)
-        for program, outcome in outcomes(Schedule(strategies, options.seed), runner, paused):
+        schedule = Schedule(strategies, options.seed)
+        for program, outcome in outcomes(schedule, runner, paused, options.mostly_small):
             tally.add(outcome)
             doubts.update(one.op for one in outcome.checked if one.verdict == "inconclusive")
             if outcome.failure:
