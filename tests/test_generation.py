@@ -203,6 +203,17 @@ def test_a_rare_op_soon_meets_values_of_every_range(name):
     assert all(ranges[high, "float32"] >= 32 for high in (1e-5, 20, 100, 20000))
 
 
+def test_a_rare_op_soon_runs_large_with_each_of_its_options():
+    schedule, large = Schedule(catalogue.select(STRATEGIES, ["F.l1_loss"]), 0), set()
+    for _ in range(20):
+        batch = schedule.next_batch(Room(2**30, 2**30))
+        schedule.charge(batch, 0.01)
+        for program in (one for one in batch.programs if batch.is_pass and one.cost() > 2**16):
+            large.add((program.calls()[0].kwargs.get("reduction", "mean"), program.dtype))
+
+    assert large >= {(kind, "float16") for kind in ("none", "sum", "mean")}
+
+
 def test_giants_pass_two_to_the_32_only_where_they_fit():
     giants = list(sized(next(one for one in STRATEGIES if one.giant), 2**16, 20))
 

@@ -120,18 +120,22 @@ class Schedule:
         )
         common = [one for one in usual if one.weight >= _COMMON]
         rare = [one for one in usual if one.weight < _COMMON]
+        written = [one for one in rare if not one.learned]
+        learned = [one for one in rare if one.learned]
         # What comes before chance: in a tier, or with None before any. Each takes the heaviest first.
         self._passes: list[tuple[Tier | None, list[Strategy], _Pass]] = [
             (None, list(common), self._quick),
             (None, list(common), self._stressed),
             (None, list(common), self._other_ways),
             (_SURVEY_TIER, list(rare), self._quick),
-            (_SURVEY_TIER, [one for one in rare if not one.learned], self._other_ways),
-            (_SURVEY_TIER, [one for one in rare if not one.learned], self._stressed),
-            (TIERS[0], [one for one in usual if one.learned], self._other_ways),
-            (TIERS[0], [one for one in rare if one.learned], self._stressed),
+            (_SURVEY_TIER, list(written), self._other_ways),
+            (_SURVEY_TIER, list(written), self._stressed),
+            (_SURVEY_TIER, list(written), self._stretched),
+            (TIERS[0], list(learned), self._other_ways),
+            (TIERS[0], list(learned), self._stressed),
             (_EDGE_TIER, list(usual), self._past_the_edges),
-            (_MIDDLE_TIER, [one for one in usual if not one.learned], self._stretched),
+            (_MIDDLE_TIER, list(common), self._stretched),
+            (_MIDDLE_TIER, list(learned), self._stretched),
             (_LAYER_TIER, list(common), self._stretched),
             (_MODEL_TIER, [one for one in common if one.weight >= _COMMON + 1], self._tallest),
         ]
@@ -300,14 +304,17 @@ class Schedule:
 
     def _stretched(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """What breaks past a size stays broken, so an op starts at the top of a tier."""
-        budget = min(2 ** (tier.high + (tier is _MIDDLE_TIER)), room.elements() // 4)
-        count = 1 if chosen.weight < _COMMON else 4 if tier is _MIDDLE_TIER else 2
+        is_layer, is_rare = tier is _LAYER_TIER, chosen.weight < _COMMON
+        budget = min(2 ** (tier.high if is_layer else _MIDDLE_TIER.high + 1), room.elements() // 4)
+        count, with_gradients = (3, 1) if is_rare else (4, 4)
+        if is_layer:
+            count, with_gradients = 2, int(chosen.weight > _COMMON)
         lone = self._lone(chosen, 3 * count + 2)
         self._rng.shuffle(lone)
         # Each round has other options, such as `training`, since those choose the kernel.
-        classes = itertools.cycle({_class_of(one.program): one for one in lone}.values())
-        for turn, template in zip(range(count), classes):
-            differentiates = tier is _MIDDLE_TIER or (chosen.weight > _COMMON and not turn)
+        classes = {_class_of(one.program): one for one in lone}.values()
+        for turn, template in zip(range(count), classes if is_rare else itertools.cycle(classes)):
+            differentiates = turn < with_gradients
             for dtype in self._common(template):
                 spent = (spend(template, budget, 2 * budget, self._rng) for _ in range(5))
                 sized = max(spent, key=lambda one: template.meter.load(one.sizes).cost)
