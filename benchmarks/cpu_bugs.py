@@ -239,6 +239,15 @@ def put_accumulates_in_half_precision():
     return ones.new_zeros(1).put(index, ones, True), torch.tensor(1024.0)
 
 
+def softsign_of_the_least_integer():
+    return F.softsign(torch.tensor([-128], dtype=torch.int8)), torch.tensor(-128 / 129)
+
+
+def sinh_just_below_its_overflow():
+    x = torch.full((64,), 89.0)
+    return x.sinh().clamp(max=torch.finfo().max), x.double().sinh()
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:

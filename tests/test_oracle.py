@@ -603,3 +603,28 @@ def test_a_product_that_is_flushed_to_zero_may_switch_a_relu_off():
 
     assert verdict(*arguments, gradient=torch.ones_like(x)) != "wrong"
     assert verdict(*arguments, gradient=torch.ones_like(x), on=CPU) == "wrong"
+
+
+def test_a_hinge_that_rounding_switches_on_has_a_gradient():
+    triplet = [random(33, 2, dtype=BFLOAT, seed=seed) for seed in (931, 752, 58)]
+    options = {"gradient": random(dtype=BFLOAT, seed=784), "leaf": "t2"}
+
+    assert verdict("F.triplet_margin_with_distance_loss", *triplet, **options) == "passed"
+
+
+def test_a_margin_loss_may_sum_a_term_for_each_label_and_class():
+    x, labels, one = random(405), torch.zeros(405, dtype=torch.int64), random(seed=37)
+
+    assert verdict("F.multilabel_margin_loss", x, labels, gradient=one) != "wrong"
+    assert verdict("F.multilabel_margin_loss", x, labels, gradient=one, spoil=doubled) == "wrong"
+
+
+def doubled(results):
+    return [result * 2 for result in results]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_draws_do_not_follow_the_operand_that_was_made_from_a_seed(seed):
+    odds = random(30000, low=0.25, high=0.5, seed=seed)
+
+    assert not recipes.oddities(odds.bernoulli, odds.double().bernoulli, 0, 1, calls.HOST)

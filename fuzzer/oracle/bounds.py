@@ -191,7 +191,10 @@ class Simulation:
             if only_gross and trial == 2:
                 gross = (one for one in tallies if one.excess(4 * MARGIN, anywhere=True))
                 return next((tally.excess(2 * MARGIN) for tally in gross), None)
-            if found := self._beyond_doubt(tallies, trial, rounding.roundings):
+            # A few trials may all miss a jump, such as the edge of a hinge.
+            if "jump" not in self.met and (
+                found := self._beyond_doubt(tallies, trial, rounding.roundings)
+            ):
                 return found
         return tallies[0].excess(MARGIN)
 

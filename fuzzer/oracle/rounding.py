@@ -26,6 +26,7 @@ _EXACT = re.compile(
     "|eq|ne|[lg][te]|is(nan|inf)|(logical|bitwise)_.*|any|all|arg(max|min)|nonzero|bucketize"
     "|nan_to_num|(threshold|select|slice|diagonal)_backward"
 )
+_COMPARES = re.compile("[lg][te]|sgn|sign|(threshold|hardtanh)_backward")
 _TAKES_CONSTANTS = re.compile("clamp.*|(new_)?full(_like)?|scalar_tensor")
 # One operation, which is rounded once.
 _ARITHMETIC = re.compile(
@@ -78,7 +79,7 @@ class Rounding(Interceptor):
         # Noise in a mean makes a variance, which damps what follows. Real means are often exact.
         self._spares_sums = trial % 8 in (4, 5)
         self.roundings = int(precision.fused or precision.casts)
-        self.met: set[str] = set()  # Of "sum" and "variance".
+        self.met: set[str] = set()  # Of "sum", "variance", and "jump": a rounded value is compared.
 
     def operand(self, tensor: Tensor) -> Tensor:
         exact = recipes.exact(tensor)
@@ -113,6 +114,8 @@ class Rounding(Interceptor):
             return func(*args, **kwargs)
         if is_exact or _only_selects(name, args):
             result = func(*args, **kwargs)
+            if self.roundings and _COMPARES.fullmatch(name):
+                self.met.add("jump")
             if self._is_plain and _TAKES_CONSTANTS.fullmatch(name) and result.is_floating_point():
                 result.copy_(result.to(self.precision.narrowest))  # An epsilon may underflow.
             return result
@@ -190,6 +193,8 @@ class Rounding(Interceptor):
         """It may sum along any axis, or all of them."""
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         count = max([1, *(max(t.numel() // result.numel(), *t.shape, 1) for t in tensors)])
+        if "multilabel" in name:  # Each label meets each class.
+            count *= math.prod(tensors[1].shape[-1:])
         size = result.abs().nan_to_num_(0, 0)
         self.met.add("sum")
         unit = self.precision.roundoff if self._keeps_half(name) else self.precision.inner

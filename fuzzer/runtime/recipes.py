@@ -207,7 +207,8 @@ def oddities(
     seeded = device.type == "cpu" or "manual_seed" in names or "manual_seed_all" in names
 
     def measures(sample: Callable[[], torch.Tensor]) -> dict[str, tuple[float, float]]:
-        draws = [(n and torch.manual_seed(n), sample())[1].flatten().to(dtype) for n in (1, 0, 1)]
+        seeds = 2**31, 0, 2**31  # An operand made from the same seed would steer the draws.
+        draws = [(n and torch.manual_seed(n), sample())[1].flatten().to(dtype) for n in seeds]
         strays = sum(
             int((~((t >= low) & (t <= high))).sum())
             for t in map(torch.Tensor.double, draws[0].split(2**20))
