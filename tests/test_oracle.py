@@ -628,3 +628,17 @@ def test_draws_do_not_follow_the_operand_that_was_made_from_a_seed(seed):
     odds = random(30000, low=0.25, high=0.5, seed=seed)
 
     assert not recipes.oddities(odds.bernoulli, odds.double().bernoulli, 0, 1, calls.HOST)
+
+
+def test_equal_gradients_of_one_tensor_may_drift_as_they_are_added_up():
+    ref, x = Ref("x"), random(3, 40, dtype=HALF)
+    call = Call("y", "torch.cat", ((ref,) * 300,), {}, backward=Backward((ref,)))
+    reference, leaves = (
+        Reference(call, Program(), {ref: x}, False),
+        {ref: x.clone().requires_grad_()},
+    )
+    reference.differentiate(gradient := random(1, 40, dtype=HALF).expand(900, 40))
+    got = calls.gradients(call, leaves, torch.cat([leaves[ref]] * 300), gradient)
+
+    assert oracle.judge(got, reference, GPU, False) == "inconclusive"
+    assert isinstance(oracle.judge(doubled(got), reference, GPU, False), Mismatch)
