@@ -151,7 +151,7 @@ class Run:
             home = self._apply(lambda old: transitions.failed(old, seen)).home_of(case)
             assert home
             if home.status == "pending":
-                station.histories[home.key] = history
+                station.histories.keep(home.key, history)
                 station.queue.held.add(home.key)
             return home.key
 
@@ -239,7 +239,7 @@ class Run:
     def _do(self, station: Station, triage: Triage, job: Job) -> None:
         started, known = time.monotonic(), len(self.findings.struck)
         try:
-            triage.do(job, station.histories.get(job.finding.key, ()))
+            triage.do(job, station.histories.of(job.finding.key))
         except (Stopped, DeviceGone):
             raise
         except Exception:  # One odd case must not end the night. It stays on disk as it was.
@@ -264,7 +264,7 @@ class Run:
 
     def _finish(self, station: Station, job: Job, seconds: float, is_news: bool) -> None:
         station.queue.finish(job, self.findings, seconds, is_news, self.status.elapsed)
-        station.histories.pop(job.finding.key, None)
+        station.histories.forget(job.finding.key)
         station.refresh(self.findings)
 
     def _open_corpus(self) -> Keeper:

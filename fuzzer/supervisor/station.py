@@ -1,10 +1,8 @@
 """One device's share of a run. Only the loop's thread changes it; other threads read `orders`."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuzzer.corpus.finding import Key
 from fuzzer.generate.schedule import Schedule
 from fuzzer.pool.display import DisplayLimit
 from fuzzer.pool.pool import Pool
@@ -12,6 +10,7 @@ from fuzzer.program.protocol import Avoid
 from fuzzer.program.steps import Program
 from fuzzer.supervisor.compiling import Compilations
 from fuzzer.supervisor.findings import Findings
+from fuzzer.supervisor.histories import Histories
 from fuzzer.supervisor.queue import Pause, Queue
 from fuzzer.triage.trial import Budget
 
@@ -37,7 +36,7 @@ class Station:
         self.worked_for: float | None = (
             None  # Seconds into the run at which the canaries last passed.
         )
-        self.histories: dict[Key, Sequence[Program]] = {}  # What ran before each suspect.
+        self.histories = Histories()
         freezes = findings.all("suspected freeze")
         suspects = [(finding.case.program, *finding.case.also_running) for finding in freezes]
         self.frozen_programs = [program for some in suspects for program in some]
@@ -52,7 +51,7 @@ class Station:
             any(not job.hangs and not job.is_polish for job in self.queue.active),
             self.queue.is_wanted(findings),
         )
-        self.histories = {key: one for key, one in self.histories.items() if key in findings.by_key}
+        self.histories.keep_only(findings.by_key)
 
 
 def _ops_that_froze(freezes: list[tuple[Program, ...]]) -> set[str]:
