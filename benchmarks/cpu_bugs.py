@@ -248,6 +248,11 @@ def sinh_just_below_its_overflow():
     return x.sinh().clamp(max=torch.finfo().max), x.double().sinh()
 
 
+def polygamma_underflows_in_half():
+    x = torch.tensor([10.0])
+    return x.half().polygamma(8), x.double().polygamma(8)
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:

@@ -640,5 +640,31 @@ def test_equal_gradients_of_one_tensor_may_drift_as_they_are_added_up():
     reference.differentiate(gradient := random(1, 40, dtype=HALF).expand(900, 40))
     got = calls.gradients(call, leaves, torch.cat([leaves[ref]] * 300), gradient)
 
-    assert oracle.judge(got, reference, GPU, False) == "inconclusive"
+    assert oracle.judge(got, reference, GPU, False) == "passed"
     assert isinstance(oracle.judge(doubled(got), reference, GPU, False), Mismatch)
+
+
+def test_a_few_of_many_hinges_may_switch_but_a_lost_gradient_is_wrong():
+    triplet = [random(44547, 1, dtype=BFLOAT, seed=seed) for seed in range(3)]
+    options = {"gradient": random(44547, dtype=BFLOAT, seed=99), "leaf": "t1", "reduction": "none"}
+
+    def lost(results):
+        return [results[0] * (torch.arange(44547)[:, None] % 16 > 0)]
+
+    assert verdict("F.triplet_margin_loss", *triplet, **options) != "wrong"
+    assert verdict("F.triplet_margin_loss", *triplet, **options, spoil=lost) == "wrong"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older CPUs lack half kernels")
+def test_subtracting_a_tiny_mean_may_round_the_same_way_everywhere():
+    x, mask = random(83291, dtype=BFLOAT), recipes.keep_mask(1, (83291,), -1, 3, torch.bool)
+    gradient = random(dtype=BFLOAT, seed=99)
+
+    assert verdict("torch.masked.std", x, mask=mask, correction=-1, gradient=gradient) == "passed"
+
+
+def test_a_float16_gradient_may_underflow_beside_a_bfloat16_operand():
+    operands = torch.ones(15, dtype=BFLOAT), t([6e-8], HALF), t([1.0], HALF)
+    options = {"gradient": torch.ones(15) * 0.2, "leaf": "t2", "value": 0.5}
+
+    assert verdict("torch.addcmul", *operands, **options) == "passed"

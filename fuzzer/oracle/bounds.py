@@ -130,8 +130,9 @@ class _Tally:
         differs = ~torch.isclose(overflowed, comparison.expected, rtol=1e-6, atol=0, equal_nan=True)
         self._pardon(differs & (~overflowed.isinf() | ~comparison.got.isfinite()))
 
-    def excuse_poles(self, rounded: Tensor) -> None:
-        """A rounded intermediate may land right on a pole, as a variance that underflows does."""
+    def add_rounded(self, rounded: Tensor) -> None:
+        """Real roundings may all go one way, or land on a pole, as a variance that underflows does."""
+        self.add(rounded.where(rounded.isfinite(), self.comparison.expected), 1)
         self._pardon(
             ~rounded.isfinite()
             & ~self.comparison.got.isfinite()
@@ -181,10 +182,10 @@ class Simulation:
                 results = self._run(Rounding(precision, OVERFLOW))
                 for tally in tallies:
                     tally.excuse(results[tally.comparison.index])
-                if any(tally.comparison.error.isinf().any() for tally in tallies):
+                if rounding.roundings > 1 or any(t.comparison.error.isinf().any() for t in tallies):
                     results = self._run(Rounding(precision, PLAIN))
                     for tally in tallies:
-                        tally.excuse_poles(results[tally.comparison.index])
+                        tally.add_rounded(results[tally.comparison.index])
                 tallies = [tally for tally in tallies if tally.excess(MARGIN)]
             if not tallies:
                 return None

@@ -54,6 +54,7 @@ class Precision:
     widens: bool = False  # Intermediates have at least float32's range all the same.
     casts: bool = False  # Operands are rounded to it too, as under autocast.
     fused: bool = False  # Operands may have had more digits than were read back.
+    has_float16: bool = False  # Beside bfloat16 it has more digits, but less range.
     # These go beyond what is promised.
     drifts: bool = False  # The roundings of a long sum may all go one way.
     half_sums: bool = False
@@ -74,12 +75,16 @@ class Precision:
     @property
     def floor(self) -> float:
         """A value may be off by this much however small it is. Wider denormals may be flushed."""
-        return 2.0**-24 if self.working == torch.float16 else torch.finfo(self.working).tiny
+        return 2.0**-24 if self._ranged == torch.float16 else torch.finfo(self.working).tiny
+
+    @property
+    def _ranged(self) -> torch.dtype:
+        return torch.float16 if self.has_float16 else self.working
 
     @property
     def narrowest(self) -> torch.dtype:
         """The type whose range every intermediate has."""
-        return torch.float32 if self.widens and self.working in HALVES else self.working
+        return torch.float32 if self.widens and self.working in HALVES else self._ranged
 
     @property
     def largest(self) -> float:
@@ -110,5 +115,6 @@ class Precision:
             widens,
             bool(call.autocast) or any(finer),
             may_be_fused(reference, numerics),
+            has_float16=torch.float16 in dtypes,
             one_pass_variance=numerics.one_pass_variance,
         )

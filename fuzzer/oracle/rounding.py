@@ -48,7 +48,7 @@ _REACHES = {"sinh": 0.49, "cosh": 0.49, "i0": 0.03, "i1": 0.03}
 # These mix a whole matrix, so a small element is off by as much as a large one.
 _FACTORS = re.compile("linalg_(eigh?|eigvals|svd|pinv|qr|lstsq|matrix_exp)|geqrf")
 _SOLVERS = re.compile("linalg_(solve|inv|lu_factor)_ex")
-_USUAL_ULPS, _FEW_ADDITIONS = 4, 32
+_USUAL_ULPS = 4
 _WINOGRAD = 4  # Roundoffs of the largest sum nearby, which its transforms spread around.
 _POOL = 16381
 _SIGN = -(2**63)
@@ -72,7 +72,6 @@ class Rounding(Interceptor):
         self.precision, self._overflows, self._is_plain = precision, trial < 0, trial == PLAIN
         self._decomposes = trial < 0 or trial % 4 == 1
         self._unfolding: set[Any] = set()
-        self._additions = 0
         self._random = random.Random(trial)
         # Equal values round alike, so their errors need not cancel.
         self._by_value = trial % 2 == 1
@@ -182,18 +181,8 @@ class Rounding(Interceptor):
                 amount += 4 * precision.inner if is_function else self._step(name)
             if not (is_simple or is_function or _is_pointwise(name, func)):
                 amount = self._unknown(name, args, one, amount)
-            if name == "add":
-                self._accumulate(one, amount)
             self._round(one, amount, reach=_REACHES.get(name.rpartition("_")[2], 0.99))
         return result
-
-    def _accumulate(self, total: Tensor, amount: Tensor) -> None:
-        """Many additions are a sum too, as when autograd adds up the gradients of one tensor."""
-        self._additions += 1
-        if self._additions > _FEW_ADDITIONS:
-            self.met.add("sum")
-            if self.precision.drifts and self._by_value and not self._overflows:
-                total.sub_(total.sgn() * amount / 2)
 
     def _step(self, name: str) -> float:
         """The relative error of one kernel. The margin for a finding is four times this."""
@@ -263,7 +252,7 @@ class Rounding(Interceptor):
                     amount += drift
             if sums.resamples(name):
                 side = max(n for tensor in (one, args[0]) for n in tensor.shape[2:])
-                amount += terms.total * (partial / 2 + 2 * side * precision.inner)
+                amount += terms.total * (partial / 2 + 4 * side * precision.inner)
             if kind == "conv" and numerics.winograd and _may_transform(func, args):
                 mixing = terms.typical.max() * _WINOGRAD * precision.roundoff
                 amount += mixing.clamp(max=0.12) if whole else mixing
