@@ -18,6 +18,7 @@ from fuzzer.ops.table import OPS
 from fuzzer.ops.validate import validate
 from fuzzer.program import edits
 from fuzzer.program.codec import pack, unpack
+from fuzzer.program.layouts import SIMPLE_LAYOUTS
 from fuzzer.program.sizes import Size, shape_of, substitute, value_of
 from fuzzer.program.steps import Action, Call, Input, Program, Ref
 from fuzzer.runtime import formulas, recipes
@@ -212,6 +213,40 @@ def test_a_rare_op_soon_runs_large_with_each_of_its_options():
             large.add((program.calls()[0].kwargs.get("reduction", "mean"), program.dtype))
 
     assert large >= {(kind, "float16") for kind in ("none", "sum", "mean")}
+
+
+def test_first_cases_that_a_failure_cut_short_wait_until_their_op_is_free():
+    schedule, room = Schedule([BY_NAME["download"]], 0), Room(2**30, 2**30)
+    first = schedule.next_batch(room)
+    schedule.give_back(first, rest := first.programs[1:])
+
+    assert rest
+    assert schedule.next_batch(room, {"Tensor.to"}).programs != rest
+    assert schedule.next_batch(room).programs == rest
+    assert schedule.next_batch(room).programs != rest
+
+
+def test_two_workers_do_not_start_on_a_models_largest_layers_at_once():
+    schedule, room = Schedule(catalogue.select(STRATEGIES, ["F.linear"]), 0), Room(2**36, 2**36)
+    while (batch := schedule.next_batch(room)).tier.low != 25:
+        schedule.charge(batch, 0.2, cases=10)
+
+    assert schedule.next_batch(room).tier.low != 25
+
+
+def test_a_common_op_soon_meets_each_layout_and_a_long_axis():
+    schedule, first = Schedule([BY_NAME["silu"]], 0), []
+    for _ in range(8):
+        batch = schedule.next_batch(Room(2**30, 2**30))
+        schedule.charge(batch, 0.01)
+        first += batch.programs * batch.comes_once
+
+    assert {program.inputs()[0].layout for program in first} >= set(SIMPLE_LAYOUTS)
+    assert {p.dtype for p in first if 4096 < p.sizes.get("width", 0) < 5000} == {
+        "float32",
+        "float16",
+        "bfloat16",
+    }
 
 
 def test_giants_pass_two_to_the_32_only_where_they_fit():

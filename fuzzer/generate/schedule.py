@@ -7,7 +7,7 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 import structlog
@@ -35,7 +35,7 @@ _COMMON_TYPES = ("float32", "float16", "bfloat16")
 _OTHER_KINDS = ("int64", "uint8", "bool", "complex64")
 _COMMON = 2  # The weight of the ops that most models have.
 _NEWS_DISCOUNT = 0.75  # Time that reaches something new counts for less, so more goes there.
-_EDGES = (0, 2**8, 2**16)
+_EDGES, _LONG = (0, 2**8, 2**16), 2**12
 _TALL = 2**26  # Elements of one result.
 _HEAVY = 10  # The weight of the ops that a model spends its time in.
 
@@ -82,6 +82,8 @@ class Batch:
     programs: list[Program]
     news: float = 0  # The share of its programs that are the first of their class.
     is_pass: bool = False
+    comes_once: bool = False
+    advance: float = 0  # Seconds that its tier has paid, until the true time is known.
 
 
 @dataclass
@@ -127,20 +129,23 @@ class Schedule:
             (None, list(common), self._quick),
             (None, list(common), self._stressed),
             (None, list(common), self._other_ways),
+            (_SURVEY_TIER, list(common), self._long_and_strided),
             (_SURVEY_TIER, list(rare), self._quick),
+            (_SURVEY_TIER, stretchable := list(common), self._stretched),
             (_SURVEY_TIER, list(written), self._other_ways),
             (_SURVEY_TIER, list(written), self._stressed),
             (_SURVEY_TIER, list(written), self._stretched),
             (TIERS[0], list(learned), self._other_ways),
             (TIERS[0], list(learned), self._stressed),
             (_EDGE_TIER, list(usual), self._past_the_edges),
-            (_MIDDLE_TIER, list(common), self._stretched),
+            (_MIDDLE_TIER, stretchable, self._stretched),
             (_MIDDLE_TIER, list(learned), self._stretched),
             (_LAYER_TIER, list(common), self._stretched),
             (_MODEL_TIER, [one for one in common if one.weight >= _COMMON + 1], self._tallest),
         ]
         self._heavy = [one for one in usual if one.weight >= _HEAVY]
         self._large: list[Batch] = []  # They run one at a time, from the end.
+        self._left: list[Batch] = []
         family_sizes = Counter(one.family for one in self.strategies)
         self._accounts: dict[Tier, _Account] = {}
         for tier in TIERS:
@@ -161,11 +166,13 @@ class Schedule:
         with self._lock:
             if given := _take(self._first, lambda program: is_free(program, paused)):
                 return Batch(None, TIERS[0], [given])
+            if left := _take(self._left, lambda one: is_free(one.programs[0], paused)):
+                return left
             for tier in sorted(
                 self._accounts, key=lambda one: self._accounts[one].total / one.share
             ):
                 if batch := self._next_pass(tier, room, paused):
-                    return batch
+                    return self._advanced(batch)
                 if tier is not _SURVEY_TIER:
                     break
             account = self._accounts[tier]
@@ -187,7 +194,20 @@ class Schedule:
                 chosen, tier, programs, (len(self._reached) - known) / max(len(programs), 1)
             )
             self.charge(batch, tier.longest / 100)  # Or every worker would take the same turn.
-            return batch
+            return self._advanced(batch)
+
+    def give_back(self, batch: Batch, programs: list[Program]) -> None:
+        """What a failure or a pause kept from running. A second fault may hide behind the first."""
+        if batch.comes_once and programs:
+            with self._lock:
+                self._left.insert(0, replace(batch, programs=programs, advance=0))
+
+    def _advanced(self, batch: Batch) -> Batch:
+        """While one worker runs a long case, the others must not find that tier short of time."""
+        if batch.tier.longest >= 5:
+            batch.advance = batch.tier.longest / 5
+            self._accounts[batch.tier].total += batch.advance
+        return batch
 
     def charge(self, batch: Batch, seconds: float, cases: int = 1) -> None:
         seconds = min(seconds, batch.tier.longest * cases)
@@ -195,7 +215,7 @@ class Schedule:
             if batch.strategy is None:
                 return
             account = self._accounts[batch.tier]
-            account.total += seconds
+            account.total, batch.advance = account.total + seconds - batch.advance, 0
             account.lead = max(
                 account.lead + (seconds if batch.is_pass else -seconds), -batch.tier.longest
             )
@@ -261,7 +281,9 @@ class Schedule:
                 if own is _MODEL_TIER:
                     self._large += [Batch(chosen, tier, [program]) for program in programs[1:]]
                     programs = programs[:1]
-                return Batch(chosen, own or TIERS[0], programs, is_pass=own is not None)
+                return Batch(
+                    chosen, own or TIERS[0], programs, is_pass=own is not None, comes_once=True
+                )
         return None
 
     def _quick(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
@@ -290,6 +312,19 @@ class Schedule:
             for dtype in (one for one in self._allowed(template.dtypes) if one in _OTHER_KINDS):
                 yield variants.plain(sized, dtype)
             yield from (variants.plain(one, usual.dtype) for one in stretched(template, 0, rng))
+
+    def _long_and_strided(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
+        """Most faults need only one long axis or an odd layout, and both are cheap."""
+        rng, lone = self._rng, self._lone(chosen, 12)
+        forms = {(_class_of(one.program), len(one.program.sizes)): one for one in lone}
+        for turn, template in enumerate(rng.sample(list(forms.values()), min(len(forms), 5))):
+            dtypes = self._common(template)
+            small = variants.plain(_with_sides(template, 3), dtypes[0])
+            yield from variants.in_each_layout(small) if small.cost() <= 2**16 else ()
+            for sized in stretched(template, _LONG, rng):
+                for dtype in [rng.choice(dtypes)] if turn else dtypes:
+                    if sized.cost() <= 2**_MIDDLE_TIER.high:
+                        yield variants.with_gradients(variants.plain(sized, dtype), template)
 
     def _past_the_edges(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         for template in self._lone(chosen, 2)[-1:]:

@@ -13,7 +13,7 @@ from fuzzer.generate.builder import Template
 from fuzzer.ops import forms
 from fuzzer.ops.table import OPS
 from fuzzer.program import edits, probes
-from fuzzer.program.layouts import PLAIN, Layout, Order
+from fuzzer.program.layouts import PLAIN, SIMPLE_LAYOUTS, Layout, Order
 from fuzzer.program.sizes import Size, product, smaller
 from fuzzer.program.steps import (
     FLOAT_TYPES,
@@ -97,6 +97,18 @@ def with_gaps(program: Program, rng: random.Random) -> Program:
         layout = rng.choice((layout, replace(layout, stepped=None, padded=-1), layout))
         program = edits.with_step(program, replace(step, layout=layout))
     return program
+
+
+def in_each_layout(program: Program) -> Iterator[Program]:
+    """All operands that can have it, at once."""
+    for layout in SIMPLE_LAYOUTS:
+        steps = (
+            replace(step, layout=layout)
+            if isinstance(step, Input) and step.allows(layout)
+            else step
+            for step in program.steps
+        )
+        yield replace(program, steps=tuple(steps))
 
 
 def with_gradients(program: Program, template: Template) -> Program:

@@ -146,6 +146,7 @@ class Fuzzer:
     def _runnable(self, batch: Batch, paused: Collection[str]) -> list[Program]:
         frozen, limit = self._station.frozen_programs, self._station.display_limit
         programs = [one for one in batch.programs if is_free(one, paused) and one not in frozen]
+        self._schedule.give_back(batch, [one for one in batch.programs if not is_free(one, paused)])
         if batch.strategy is None:
             if programs and not self._runner.fits(programs[0]):
                 unfit = Outcome("out of memory", reason="it would not fit")
@@ -182,6 +183,7 @@ class Fuzzer:
                     Case(last.lead or program, last.failure, self._pool.stack), list(history)[:-1]
                 )
                 if last.retire or not is_free(program, self._paused()):
+                    self._schedule.give_back(batch, programs)
                     break  # Its variants would most likely fail the same way.
         if limit := self._station.display_limit:
             for program, outcome in ran:
