@@ -35,7 +35,7 @@ _COMMON_TYPES = ("float32", "float16", "bfloat16")
 _OTHER_KINDS = ("int64", "uint8", "bool", "complex64")
 _COMMON = 2  # The weight of the ops that most models have.
 _NEWS_DISCOUNT = 0.75  # Time that reaches something new counts for less, so more goes there.
-_EDGES, _LONG = (0, 2**8, 2**16), 2**12
+_EDGES = (0, 2**8, 2**16)
 _TALL = 2**26  # Elements of one result.
 _HEAVY = 10  # The weight of the ops that a model spends its time in.
 
@@ -315,16 +315,16 @@ class Schedule:
 
     def _long_and_strided(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         """Most faults need only one long axis or an odd layout, and both are cheap."""
-        rng, lone = self._rng, self._lone(chosen, 12)
+        rng, count = self._rng, 16 if chosen.weight >= _HEAVY else 5
+        lone = self._lone(chosen, 5 * count // 2)
         forms = {(_class_of(one.program), len(one.program.sizes)): one for one in lone}
-        for turn, template in enumerate(rng.sample(list(forms.values()), min(len(forms), 5))):
+        for turn, template in enumerate(rng.sample(list(forms.values()), min(len(forms), count))):
             dtypes = self._common(template)
             small = variants.plain(_with_sides(template, 3), dtypes[0])
             yield from variants.in_each_layout(small) if small.cost() <= 2**16 else ()
-            for sized in stretched(template, _LONG, rng):
+            for sized in _with_one_long_axis(template, rng):
                 for dtype in [rng.choice(dtypes)] if turn else dtypes:
-                    if sized.cost() <= 2**_MIDDLE_TIER.high:
-                        yield variants.with_gradients(variants.plain(sized, dtype), template)
+                    yield variants.with_gradients(variants.plain(sized, dtype), template)
 
     def _past_the_edges(self, chosen: Strategy, tier: Tier, room: Room) -> Iterator[Program]:
         for template in self._lone(chosen, 2)[-1:]:
@@ -429,6 +429,15 @@ def _least_size(program: Program) -> int:
     return min(program.sizes.values(), default=0)
 
 
+def _with_one_long_axis(template: Template, rng: random.Random) -> Iterator[Program]:
+    """Each in turn, past 4,096 where that is cheap, or else past 256."""
+    chosen: dict[str, Program] = {}
+    for edge, most_cost in (2**12, 2**17), (2**8, 2**20):
+        for sized in (one for one in stretched(template, edge, rng) if one.cost() <= most_cost):
+            chosen.setdefault(max(sized.sizes, key=sized.sizes.__getitem__), sized)
+    return iter(chosen.values())
+
+
 def _with_sides(template: Template, side: int) -> Program:
     program = template.program
     sizes = {
@@ -459,6 +468,7 @@ def _class_of(program: Program) -> object:
             call.in_place,
             call.attention,
             *call.kwargs,
+            frozenset(step.dtype for step in program.inputs()),
             options,
         )
     return None
