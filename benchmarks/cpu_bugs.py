@@ -253,6 +253,14 @@ def polygamma_underflows_in_half():
     return x.half().polygamma(8), x.double().polygamma(8)
 
 
+def conv2d_weight_gradient_with_wide_padding():
+    x, outer = torch.arange(36.0).view(2, 1, 18, 1), torch.ones(2, 1, 10, 1)
+    got = gradient(
+        lambda w: F.conv2d(x, w, stride=2, padding=(9, 0)), torch.ones(1, 1, 18, 1), outer
+    )
+    return got.flatten(), F.pad(x.sum(0).flatten(), (9, 9)).unfold(0, 18, 2).sum(0)
+
+
 BUGS = [name for name in list(globals()) if name.count("_") >= 3 and not name.startswith("_")]
 
 if __name__ == "__main__" and sys.argv[1:]:
