@@ -23,6 +23,7 @@ class Agent:
         self._folder = janitor.scratch_folder()
         self._corpus, self._log = Corpus(self._folder / "corpus"), self._folder / "log"
         self._env = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_TOKEN"}
+        self._was_stopped = False
 
     def devices(self, assignment: bytes) -> bytes:
         """A name on each line. Ray knows only the cards that their vendors support."""
@@ -45,7 +46,8 @@ class Agent:
         question = unpack(packed, Question)
         for place, files in question.shared.items():
             arrivals.leave(self._corpus, place, files)
-        if question.stop:
+        if question.stop and not self._was_stopped:  # A second signal could kill it as it exits.
+            self._was_stopped = True
             self._process.terminate()
         exit_status = self._process.poll()  # First, so that its last news is complete.
         versions, changed = self._findings(question.versions)

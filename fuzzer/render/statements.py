@@ -54,6 +54,7 @@ def indented(lines: list[str]) -> list[str]:
 class Statements:
     def __init__(self, program: Program, stack: Stack) -> None:
         self.program, self._stack = program, stack
+        self._differentiates = any(call.backward for call in program.calls())
         self._ones = {name: 1 for name, size in program.sizes.items() if size == 1}
 
     def sizes(self) -> list[str]:
@@ -125,6 +126,9 @@ class Statements:
                 lines.append(f"{variable(ref.name)} = list({variable(ref.name)})")
             lines.append(f"{self.tensor(ref)} = {self.tensor(ref)}.detach().requires_grad_()")
         modes = []
+        # Its operands may still belong to an earlier step's graph, and autograd refuses such writes.
+        if forms.written(call) and not call.backward and self._differentiates:
+            modes.append("torch.no_grad()")
         if call.autocast:
             modes.append(f"torch.autocast(device.type, torch.{call.autocast})")
         if call.attention:
