@@ -85,6 +85,10 @@ class Batch:
     comes_once: bool = False
     advance: float = 0  # Seconds that its tier has paid, until the true time is known.
 
+    def may_run(self, paused: Collection[str]) -> bool:
+        is_paused = self.strategy is not None and self.strategy.op in paused
+        return not is_paused and is_free(self.programs[0], paused)
+
 
 @dataclass
 class _Account:
@@ -166,7 +170,7 @@ class Schedule:
         with self._lock:
             if given := _take(self._first, lambda program: is_free(program, paused)):
                 return Batch(None, TIERS[0], [given])
-            if left := _take(self._left, lambda one: is_free(one.programs[0], paused)):
+            if left := _take(self._left, lambda one: one.may_run(paused)):
                 return left
             for tier in sorted(
                 self._accounts, key=lambda one: self._accounts[one].total / one.share
@@ -267,9 +271,7 @@ class Schedule:
             with self._blaming(heavy := self._heavy.pop(0)):
                 fitting = filter(room.holds, self._widest(heavy))
                 self._large += [Batch(heavy, tier, [program]) for program in fitting]
-        if tier is _MODEL_TIER and (
-            batch := _take(self._large, lambda one: is_free(one.programs[0], paused))
-        ):
+        if tier is _MODEL_TIER and (batch := _take(self._large, lambda one: one.may_run(paused))):
             return batch
         for own, untried, make in self._passes:
             if (own is None or (own is tier and has_turn)) and (

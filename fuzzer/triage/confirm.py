@@ -202,8 +202,9 @@ def _plainest_in_its_region(program: Program, failure: Failure) -> Program | Non
         return None
     shapes = [shape_of(call.shape or (), program.sizes) for call in program.calls() if call.region]
     length = max(map(math.prod, (failure.mismatch.shape, *shapes)))
-    x = Input("x", (Size("length"),))
-    call = Call("y", _PLAINEST_OP, (Ref("x"),), shape=x.shape, region=failure.region)
+    x = Input("operand", (Size("length"),))
+    # Under the failing step's name, or the two failures would not match.
+    call = Call(failure.step, _PLAINEST_OP, (Ref(x.name),), shape=x.shape, region=failure.region)
     return Program((x, call), {"length": length}, dtype=program.dtype)
 
 
