@@ -145,8 +145,14 @@ class Fuzzer:
 
     def _runnable(self, batch: Batch, paused: Collection[str]) -> list[Program]:
         frozen, limit = self._station.frozen_programs, self._station.display_limit
-        programs = [one for one in batch.programs if is_free(one, paused) and one not in frozen]
-        self._schedule.give_back(batch, [one for one in batch.programs if not is_free(one, paused)])
+        programs: list[Program] = []
+        held: list[Program] = []
+        for one in batch.programs:
+            if not is_free(one, paused):
+                held.append(one)
+            elif one not in frozen:
+                programs.append(one)
+        self._schedule.give_back(batch, held)
         if batch.strategy is None:
             if programs and not self._runner.fits(programs[0]):
                 unfit = Outcome("out of memory", reason="it would not fit")
